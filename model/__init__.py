@@ -1,0 +1,1 @@
+"""PriorSAM-DBNet: the network, its training, its maps and their scores."""

@@ -1,0 +1,1 @@
+"""From a run and a scene to a map."""

@@ -1,0 +1,1 @@
+"""The network, one file per part. Needs only torch and timm."""

@@ -1,0 +1,1 @@
+"""Object and boundary priors, their store, and the build that fills it."""

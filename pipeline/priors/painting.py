@@ -1,0 +1,37 @@
+"""From SAM's masks to one tile's objects (SGO), and from objects to boundaries (SGB)."""
+
+import math
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from priorsam.pipeline.priors.settings import PriorSettings
+
+if TYPE_CHECKING:
+    from priorsam.pipeline.sam.generator import MaskGenerator
+
+
+def paint_objects(generator: "MaskGenerator", tile: np.ndarray, settings: PriorSettings) -> np.ndarray:
+    """The largest masks of a (height, width, 3) uint8 tile, as ids from 1. Small objects lie on top."""
+    from priorsam.pipeline.sam.generator import MaskFilters
+
+    filters = MaskFilters(settings.points_per_side, settings.predicted_iou, settings.stability, settings.nms_iou)
+    masks = generator.generate(tile, filters)
+    areas, order = masks.areas.sort(descending=True, stable=True)
+    limit = math.ceil(settings.max_objects * tile.shape[0] * tile.shape[1] / 256**2)
+    kept = order[: min(limit, int((areas >= settings.min_area).sum()))]
+    return masks.resize.overlay(masks.logits[kept]).cpu().numpy().astype(np.uint16)
+
+
+def boundaries(ids: np.ndarray, valid: np.ndarray | None = None) -> np.ndarray:
+    """Pixels that differ from one of their four neighbours. Edges of the array and of `valid` are no boundary."""
+    down, right = ids[1:] != ids[:-1], ids[:, 1:] != ids[:, :-1]
+    if valid is not None:
+        down &= valid[1:] & valid[:-1]
+        right &= valid[:, 1:] & valid[:, :-1]
+    edges = np.zeros(ids.shape, bool)
+    edges[1:] |= down
+    edges[:-1] |= down
+    edges[:, 1:] |= right
+    edges[:, :-1] |= right
+    return edges

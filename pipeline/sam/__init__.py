@@ -1,0 +1,1 @@
+"""Grid-prompted SAM: tensors in, tensors out."""

@@ -1,0 +1,180 @@
+"""SAM's mask decoder for a whole grid of point prompts. image_tokens.py explains the algebra and the letters."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+import torch.nn.functional as F
+from segment_anything.modeling import Sam
+from segment_anything.modeling.transformer import Attention, TwoWayAttentionBlock
+from torch import Tensor
+
+from priorsam.pipeline.sam.image_tokens import Factors, Projection, Shared, dot_by_head, with_constant
+
+HEADS = 8
+# Of a prompt's 7 tokens, the heads read the IoU token and three mask tokens. Token 1 is for single-mask output.
+OUTPUT_TOKENS = (0, 2, 3, 4)
+
+
+@dataclass(frozen=True)
+class Batches:
+    """Prompts handled at a time. Upscaling needs about five times the memory a prompt that attention does."""
+
+    attend: int
+    upscale: int
+
+
+class GridDecoder:
+    """Decodes point prompts against one image embedding."""
+
+    def __init__(self, sam: Sam, embedding: Tensor, dtype: torch.dtype, batches: Batches) -> None:
+        self.prompt_encoder, self.decoder, self.batches = sam.prompt_encoder, sam.mask_decoder, batches
+        self.first, self.second = self.decoder.transformer.layers
+        self.side = embedding.shape[-1]
+        self.image = embedding[0].flatten(1).T + self.prompt_encoder.no_mask_embed.weight
+        self.position = self.prompt_encoder.get_dense_pe()[0].flatten(1).T
+
+        start = Shared(self.image, self.image.new_empty(0, 1, 256), self.image.new_zeros(256), dtype)
+        first_spread, second_spread = self.first.cross_attn_image_to_token, self.second.cross_attn_image_to_token
+        middle, self.first_norm = start.update(first_spread.out_proj, HEADS, self.first.norm4)
+        end, self.second_norm = middle.update(second_spread.out_proj, HEADS, self.second.norm4)
+
+        self.first_queries = _by_head(first_spread.q_proj(self.image + self.position), dtype)
+        self.second_gather = _Gather(self.second.cross_attn_token_to_image, middle, self.position)
+        self.second_queries = middle.project(second_spread.q_proj.weight, HEADS)
+        self.second_query_rest = _by_head(second_spread.q_proj(middle.bias + self.position), dtype)
+        self.final_gather = _Gather(self.decoder.transformer.final_attn_token_to_image, end, self.position)
+        self.upscaler = _Upscaler(self.decoder.output_upscaling, end, self.side)
+
+    def __call__(self, points: Tensor, min_iou: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Batches of (logits, predicted IoU) for the masks that pass `min_iou`, in the stock order.
+
+        `points` are (x, y) in the encoder's frame. The MLPs and self-attention run once for all prompts. Only the
+        steps that touch image tokens run in batches.
+        """
+        prompts = self._embed(points)
+        tokens = self._first_layer(prompts)
+        keys1, values1 = _keys_and_values(self.first, tokens, prompts)
+        batches = [slice(start, start + self.batches.attend) for start in range(0, len(points), self.batches.attend)]
+
+        def after_first_layer(batch: slice) -> Factors:
+            # Made twice, because keeping them for all prompts would take a gigabyte.
+            attention = dot_by_head(keys1[batch], self.first_queries).softmax(1)
+            unscaled = torch.ones_like(attention[:, :1, 0])
+            return Factors(unscaled, attention, with_constant(values1[batch])).normalised(self.first_norm)
+
+        layer = self.second
+        tokens = layer.norm1(tokens + layer.self_attn(tokens + prompts, tokens + prompts, tokens))
+        queries = self.second_gather.queries(tokens + prompts)
+        gathered = torch.cat([self.second_gather.attend(queries[batch], after_first_layer(batch)) for batch in batches])
+        tokens = _mlp(layer, layer.norm2(tokens + self.second_gather.output(gathered)))
+        keys2, values2 = _keys_and_values(layer, tokens, prompts)
+
+        tokens, prompts = (torch.stack([part[:, i] for i in OUTPUT_TOKENS], 1) for part in (tokens, prompts))
+        queries = self.final_gather.queries(tokens + prompts)
+        for batch in batches:
+            image = after_first_layer(batch)
+            scores = dot_by_head(keys2[batch], self.second_query_rest, image.dot(self.second_queries, keys2[batch]))
+            image = image.plus(scores.softmax(1), values2[batch]).normalised(self.second_norm)
+            outputs = tokens[batch] + self.final_gather.output(self.final_gather.attend(queries[batch], image))
+            yield from self._masks(self.decoder.transformer.norm_final_attn(outputs), image, min_iou)
+
+    def _embed(self, points: Tensor) -> Tensor:
+        """Each prompt's 7 tokens: the five outputs, the point, and the padding that stands for no box."""
+        encoder, count = self.prompt_encoder, len(points)
+        point = encoder.pe_layer.forward_with_coords(points[:, None] + 0.5, encoder.input_image_size)
+        outputs = torch.cat([self.decoder.iou_token.weight, self.decoder.mask_tokens.weight]).expand(count, -1, -1)
+        padding = encoder.not_a_point_embed.weight.expand(count, -1, -1)
+        return torch.cat([outputs, point + encoder.point_embeddings[1].weight, padding], 1)
+
+    def _first_layer(self, prompts: Tensor) -> Tensor:
+        """No prompt has changed the image yet, so all prompts' tokens are the queries of one attention."""
+        layer, attention = self.first, self.first.cross_attn_token_to_image
+        tokens = layer.norm1(layer.self_attn(prompts, prompts, prompts))
+        q = attention.q_proj(tokens + prompts).flatten(0, 1)
+        k, v = attention.k_proj(self.image + self.position), attention.v_proj(self.image)
+        q, k, v = (_split_heads(part).transpose(0, 1)[None].to(self.first_queries.dtype) for part in (q, k, v))
+        gathered = F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).reshape(*tokens.shape[:2], -1)
+        return _mlp(layer, layer.norm2(tokens + attention.out_proj(gathered.float())))
+
+    def _masks(self, outputs: Tensor, image: Factors, min_iou: float) -> Iterator[tuple[Tensor, Tensor]]:
+        """Predicted IoU needs no mask, so only prompts with a mask that passes are upscaled."""
+        iou = self.decoder.iou_prediction_head(outputs[:, 0])[:, 1:]
+        passes = (iou > min_iou).cpu()
+        if not passes.any():
+            return
+        mlps = self.decoder.output_hypernetworks_mlps
+        kernels = torch.stack([mlps[mask](outputs[:, mask]) for mask in (1, 2, 3)], 1)
+        for prompts in passes.any(1).nonzero()[:, 0].split(self.batches.upscale):
+            masks = passes[prompts].flatten().nonzero()[:, 0].to(iou.device, non_blocking=True)
+            prompts = prompts.to(iou.device, non_blocking=True)
+            yield self.upscaler(image[prompts], kernels[prompts], masks), iou[prompts].flatten()[masks]
+
+
+class _Gather:
+    """Attention from a prompt's tokens to its image tokens."""
+
+    def __init__(self, attention: Attention, shared: Shared, position: Tensor) -> None:
+        self.attention = attention
+        self.keys = shared.project(attention.k_proj.weight, HEADS)
+        self.values = shared.project(attention.v_proj.weight, HEADS)
+        # The keys' bias is the same for every image token, so it cancels in the softmax.
+        self.key_position = _by_head(F.linear(position, attention.k_proj.weight), shared.dtype)
+        self.value_bias = attention.v_proj(shared.bias)
+
+    def queries(self, tokens: Tensor) -> Tensor:
+        return _scaled(_split_heads(self.attention.q_proj(tokens)))
+
+    def attend(self, queries: Tensor, image: Factors) -> Tensor:
+        scores = dot_by_head(queries, self.key_position, image.dot(self.keys, queries))
+        return image.mix(self.values, scores.softmax(3))
+
+    def output(self, gathered: Tensor) -> Tensor:
+        return self.attention.out_proj(gathered.flatten(2) + self.value_bias)
+
+
+class _Upscaler:
+    """A 2x2 transposed convolution of stride 2 is a linear layer with four outputs a pixel, and there are two."""
+
+    def __init__(self, stock: torch.nn.Module, shared: Shared, side: int) -> None:
+        first, norm, _, second, _ = stock.children()
+        first_weight, second_weight = (conv.weight.permute(2, 3, 1, 0).flatten(0, 2) for conv in (first, second))
+        projection = shared.project(first_weight, 1)
+        # Stored channels last, as `expand` reads it.
+        self.first = Projection(projection.image.mT.contiguous().mT, projection.rows)
+        self.first_bias = (first_weight @ shared.bias + first.bias.repeat(4)).to(shared.dtype)
+        self.norm = (norm.weight.shape, norm.weight.to(shared.dtype), norm.bias.to(shared.dtype), norm.eps)
+        self.second = (second_weight.to(shared.dtype), second.bias.repeat(4).to(shared.dtype))
+        self.side = side
+
+    def __call__(self, image: Factors, kernels: Tensor, masks: Tensor) -> Tensor:
+        """(m, 256, 256) logits of `masks`, which index the prompts' three masks each."""
+        x = image.expand(self.first, self.first_bias).unflatten(2, (4, -1))
+        x = torch.ops.aten.gelu_(F.layer_norm(x, *self.norm))
+        x = torch.ops.aten.gelu_(F.linear(x, *self.second))
+        logits = (kernels.to(x.dtype) @ x.view(len(x), -1, kernels.shape[2]).mT).flatten(0, 1)[masks]
+        logits = logits.view(-1, self.side, self.side, 2, 2, 2, 2)  # (m, y, x, dy, dx, ddy, ddx)
+        return logits.permute(0, 1, 3, 5, 2, 4, 6).reshape(-1, 4 * self.side, 4 * self.side)
+
+
+def _mlp(layer: TwoWayAttentionBlock, tokens: Tensor) -> Tensor:
+    return layer.norm3(tokens + layer.mlp(tokens))
+
+
+def _keys_and_values(layer: TwoWayAttentionBlock, tokens: Tensor, prompts: Tensor) -> tuple[Tensor, Tensor]:
+    """What the image tokens attend to at the end of a layer."""
+    attention = layer.cross_attn_image_to_token
+    return _scaled(_split_heads(attention.k_proj(tokens + prompts))), _split_heads(attention.v_proj(tokens))
+
+
+def _split_heads(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (HEADS, -1))
+
+
+def _scaled(x: Tensor) -> Tensor:
+    return x * x.shape[-1] ** -0.5
+
+
+def _by_head(image: Tensor, dtype: torch.dtype) -> Tensor:
+    """(n, c) as (h, e, n)."""
+    return image.T.unflatten(0, (HEADS, -1)).contiguous().to(dtype)

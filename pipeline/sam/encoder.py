@@ -1,0 +1,65 @@
+"""SAM's image encoder, run on the stock module's weights. tests/test_sam.py holds it to the stock forward pass."""
+
+import torch
+import torch.nn.functional as F
+from segment_anything.modeling import ImageEncoderViT
+from segment_anything.modeling.image_encoder import Attention, Block
+from torch import Tensor, nn
+
+
+class Encoder:
+    """Matrix products run in `dtype`. The residual stream and the norms stay in float32.
+
+    `budget` caps the elements of a temporary: small enough for a CPU's cache, or large enough for one GPU call.
+    """
+
+    def __init__(self, vit: ImageEncoderViT, dtype: torch.dtype, budget: int) -> None:
+        self.vit, self.dtype, self.budget = vit, dtype, budget
+        for module in vit.blocks.modules():
+            if isinstance(module, nn.Linear):
+                module.to(dtype)
+
+    def __call__(self, image: Tensor) -> Tensor:
+        """(1, 3, 1024, 1024) normalised pixels to a (1, 256, 64, 64) embedding."""
+        x = (self.vit.patch_embed(image) + self.vit.pos_embed)[0].contiguous()
+        for block in self.vit.blocks:
+            x += self._attend(block, block.norm1(x).to(self.dtype))
+            for tokens in x.flatten(0, 1).split(max(1, self.budget // block.mlp.lin1.out_features)):
+                tokens += block.mlp(block.norm2(tokens).to(self.dtype))
+        return self.vit.neck(x[None].permute(0, 3, 1, 2))
+
+    def _attend(self, block: Block, x: Tensor) -> Tensor:
+        attn, side = block.attn, len(x)
+        window = block.window_size or side
+        across = -(-side // window)
+        padded = across * window
+
+        # Windows pad the grid with zeros, and the qkv of zero is the bias, so only real tokens are multiplied.
+        qkv = attn.qkv(x)
+        if padded > side:
+            real, qkv = qkv, qkv.new_empty(padded, padded, qkv.shape[-1])
+            qkv[:side, :side] = real
+            qkv[side:] = qkv[:side, side:] = attn.qkv.bias
+
+        qkv = qkv.view(across, window, across, window, 3, attn.num_heads, -1).permute(4, 0, 2, 5, 1, 3, 6)
+        q, k, v = qkv.flatten(1, 3).contiguous()  # each (windows * heads, y, x, channels)
+        out = self._attend_in_windows(attn, q, k, v)
+        out = out.view(across, across, attn.num_heads, window, window, -1).permute(0, 3, 1, 4, 2, 5)
+        return attn.proj(out.reshape(padded, padded, -1)[:side, :side].contiguous())
+
+    def _attend_in_windows(self, attn: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        """Fused attention. The relative-position bias is as large as the scores, so it is built piece by piece."""
+        window = q.shape[1]
+        position = torch.arange(window, device=q.device)
+        offset = position[:, None] - position + window - 1
+        by_row = torch.einsum("gyxc,ykc->gyxk", q, attn.rel_pos_h[offset].to(q.dtype)).flatten(1, 2)
+        by_column = torch.einsum("gyxc,xkc->gyxk", q, attn.rel_pos_w[offset].to(q.dtype)).flatten(1, 2)
+        q, k, v = (part.flatten(1, 2)[None] for part in (q, k, v))
+        out = torch.empty_like(q)
+        groups, queries = max(1, self.budget // window**4), max(1, self.budget // window**2)
+        for group in range(0, q.shape[1], groups):
+            for query in range(0, window**2, queries):
+                g, t = slice(group, group + groups), slice(query, query + queries)
+                bias = (by_row[g, t, :, None] + by_column[g, t, None, :]).flatten(2)[None]
+                out[:, g, t] = F.scaled_dot_product_attention(q[:, g, t], k[:, g], v[:, g], bias)
+        return out

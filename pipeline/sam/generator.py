@@ -1,0 +1,112 @@
+"""The masks of segment-anything's `SamAutomaticMaskGenerator`, without the work that cannot change them."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+
+import numpy as np
+import torch
+from PIL import Image
+from segment_anything.modeling import Sam
+from segment_anything.utils.amg import build_point_grid
+from segment_anything.utils.transforms import ResizeLongestSide
+from torch import Tensor
+from torchvision.ops import nms
+
+from priorsam.pipeline.devices import keep_freed_memory
+from priorsam.pipeline.sam.decoder import Batches, GridDecoder
+from priorsam.pipeline.sam.encoder import Encoder
+from priorsam.pipeline.sam.masks import FRAME, LOGITS, TileResize
+
+# A CPU wants its temporaries to stay in cache. A GPU wants few, large calls.
+BATCHES = {"cpu": Batches(4, 1), "mps": Batches(64, 32), "cuda": Batches(512, 512)}
+ENCODER_BUDGET = {"cpu": 2**22, "mps": 2**26, "cuda": 2**28}
+MIN_MASKS_MEASURED = 32  # fewer at a time cost more in calls than in arithmetic
+
+
+@dataclass(frozen=True)
+class MaskFilters:
+    points_per_side: int = 32
+    predicted_iou: float = 0.88
+    stability: float = 0.96
+    nms_iou: float = 0.7
+
+
+@dataclass(frozen=True)
+class Masks:
+    """One tile's masks, best predicted IoU first."""
+
+    logits: Tensor  # (m, 256, 256)
+    areas: Tensor  # in the tile's pixels
+    resize: TileResize
+
+
+class MaskGenerator:
+    def __init__(self, sam: Sam, device: torch.device, dtype: torch.dtype) -> None:
+        """Takes over `sam`, whose encoder weights it casts to `dtype`."""
+        self.encoder = Encoder(sam.image_encoder, dtype, ENCODER_BUDGET[device.type])
+        self.sam, self.device, self.dtype = sam.to(device), device, dtype
+        self.batches = BATCHES[device.type]
+        if device.type == "cpu":
+            keep_freed_memory()
+
+    def generate(self, tile: np.ndarray, filters: MaskFilters) -> Masks:
+        """Masks of a (height, width, 3) uint8 tile."""
+        embedding = self.embed(tile)
+        while True:
+            try:
+                return self.decode(embedding, tile.shape[:2], filters)
+            except torch.OutOfMemoryError:
+                if self.batches.attend == 1:
+                    raise
+                self.batches = Batches(self.batches.attend // 2, max(1, self.batches.upscale // 2))
+
+    @torch.inference_mode()
+    def embed(self, tile: np.ndarray) -> Tensor:
+        # Resized in 8 bits by Pillow, as the stock class does: a float resize changes masks.
+        resized = Image.fromarray(tile).resize(_shape_in_frame(tile.shape[:2])[::-1], Image.Resampling.BILINEAR)
+        pixels = torch.from_numpy(np.array(resized)).to(self.device, non_blocking=True)
+        return self.encoder(self.sam.preprocess(pixels.permute(2, 0, 1)[None]))
+
+    @torch.inference_mode()
+    def decode(self, embedding: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
+        resize, points = _geometry(shape, filters.points_per_side, self.device)
+        decoder = GridDecoder(self.sam, embedding, self.dtype, self.batches)
+
+        # Room for every mask. On a CPU only the pages that get filled take memory.
+        logits = embedding.new_empty(3 * len(points), LOGITS, LOGITS, dtype=self.dtype)
+        facts = embedding.new_empty(3 * len(points), 6)  # predicted IoU, area, box
+        count = 0
+        for candidates, iou in _regroup(decoder(points, filters.predicted_iou)):
+            measures = resize.measure(candidates)
+            stable = (measures.stability >= filters.stability).nonzero()[:, 0]
+            kept = slice(count, count := count + len(stable))
+            logits[kept] = candidates[stable]
+            facts[kept] = torch.column_stack([iou, measures.areas, measures.boxes])[stable]
+
+        survivors = nms(facts[:count, 2:], facts[:count, 0], filters.nms_iou)
+        return Masks(logits[survivors], facts[survivors, 1], resize)
+
+
+def _regroup(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
+    logits, ious = [], []
+    for batch_logits, batch_iou in batches:
+        logits.append(batch_logits)
+        ious.append(batch_iou)
+        if sum(map(len, ious)) >= MIN_MASKS_MEASURED:
+            yield torch.cat(logits), torch.cat(ious)
+            logits, ious = [], []
+    if ious:
+        yield torch.cat(logits), torch.cat(ious)
+
+
+def _shape_in_frame(shape: tuple[int, int]) -> tuple[int, int]:
+    height, width = ResizeLongestSide.get_preprocess_shape(*shape, FRAME)
+    return max(height, 1), max(width, 1)
+
+
+@lru_cache(maxsize=8)
+def _geometry(shape: tuple[int, int], points_per_side: int, device: torch.device) -> tuple[TileResize, Tensor]:
+    in_frame = _shape_in_frame(shape)
+    points = torch.tensor(build_point_grid(points_per_side) * in_frame[::-1], dtype=torch.float32, device=device)
+    return TileResize(shape, in_frame, device), points

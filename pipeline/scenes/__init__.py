@@ -1,0 +1,1 @@
+"""Manifests, rasters, labels and the tile grid."""

@@ -1,0 +1,50 @@
+"""Typed settings that are checked when they are made, with errors that name the key."""
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, ValidationError
+
+from priorsam.pipeline.errors import PriorsamError
+
+Device = Literal["auto", "cpu", "cuda", "mps"]
+Precision = Literal["auto", "fp32", "bf16"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any], origin: object) -> Self:
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            faults = "; ".join(dict.fromkeys(_explain(fault) for fault in error.errors()))
+            raise PriorsamError(f"{origin}: {faults}.") from error
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    try:
+        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise PriorsamError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except tomllib.TOMLDecodeError as error:
+        hint = " Write backslashes inside 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
+        raise PriorsamError(f"{path} is not valid TOML: {error}.{hint}") from error
+
+
+def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:
+    """The settings that differ, as `tile 512, not 1024`. Empty if there are none."""
+    changed = (key for key in {**old, **new} if old.get(key) != new.get(key))
+    return "; ".join(f"{key} {old.get(key)}, not {new.get(key)}" for key in changed)
+
+
+def _explain(fault: Mapping[str, Any]) -> str:
+    place = [f"number {part + 1}" if isinstance(part, int) else part for part in fault["loc"]]
+    if fault["type"] in ("extra_forbidden", "missing"):
+        what = f"{'missing' if fault['type'] == 'missing' else 'unknown'} key '{place.pop()}'"
+        return f"{what} in {' '.join(place)}" if place else what
+    message = fault["msg"].removeprefix("Value error, ")
+    return f"{' '.join(place)}: {message}" if place else message
