@@ -1,16 +1,18 @@
 """Typed settings that are checked when they are made, with errors that name the key."""
 
+import re
 import tomllib
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import read_bytes
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16"]
+_STRING_OR_COMMENT = re.compile(r""" "(?:[^"\\\n]|\\.)*" | '[^'\n]*' | \#.* """, re.VERBOSE)
 
 
 class Settings(BaseModel):
@@ -25,14 +27,21 @@ class Settings(BaseModel):
             raise PriorsamError(f"{origin}: {faults}.") from error
 
 
-def read_toml(path: Path) -> dict[str, Any]:
+def read_toml(location: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        text = read_bytes(location).decode("utf-8-sig")
+        return tomllib.loads(_STRING_OR_COMMENT.sub(_keep_backslashes, text))
     except UnicodeDecodeError as error:
-        raise PriorsamError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+        raise PriorsamError(f"{location} is not UTF-8 text. Save it as UTF-8.") from error
     except tomllib.TOMLDecodeError as error:
-        hint = " Write backslashes inside 'single quotes'." if "\\" in str(error) or "hex" in str(error) else ""
-        raise PriorsamError(f"{path} is not valid TOML: {error}.{hint}") from error
+        raise PriorsamError(f"{location} is not valid TOML: {error}.") from error
+
+
+def _keep_backslashes(token: re.Match[str]) -> str:
+    r"""In "images\tile.tif" people mean a Windows path, where TOML would read a tab."""
+    if not token[0].startswith('"'):
+        return token[0]
+    return re.sub(r'(\\[\\"]|\\u[0-9a-fA-F]{4})|\\', lambda escape: escape[1] or "\\\\", token[0])
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

@@ -1,0 +1,95 @@
+"""Progress and notes, on stderr: a live bar on a terminal, and a plain line now and then in a batch log."""
+
+import logging
+import sys
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich import progress as bars
+from rich.console import Console
+from rich.table import Table
+
+from priorsam.pipeline.progress import Progress, log
+
+LOG_SECONDS = 30
+
+
+def console(stderr: bool = False) -> Console:
+    """Names of files and classes are the user's text, so nothing in them is markup."""
+    plain = not (sys.stderr if stderr else sys.stdout).isatty()
+    return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=10_000 if plain else None)
+
+
+def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    table = Table(box=None, pad_edge=False)
+    for i, name in enumerate(header):
+        table.add_column(name, justify="right" if i else "left", overflow="fold")
+    for row in rows:
+        table.add_row(*map(str, row))
+    print(title)
+    console().print(table)
+
+
+def percent(share: float | None) -> str:
+    return "-" if share is None else f"{100 * share:.1f}%"
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        print(record.getMessage(), file=sys.stderr, flush=True)  # looked up each time, as a live bar redirects it
+
+
+class _Stage:
+    def __init__(self, done: int) -> None:
+        self.first = done
+        self.started = self.shown = time.monotonic()
+
+    def pace(self, done: int, total: int) -> str:
+        if done == self.first:
+            return f"{done:,}/{total:,}"
+        seconds = (time.monotonic() - self.started) / (done - self.first)
+        rate = f"{seconds:.1f} s each" if seconds >= 1 else f"{1 / max(seconds, 1e-9):,.1f}/s"
+        return f"{done:,}/{total:,}, {rate}, {duration(seconds * (total - done))} left"
+
+
+@contextmanager
+def reporting() -> Iterator[Progress]:
+    columns = (
+        bars.TextColumn("{task.description}", markup=False),
+        bars.BarColumn(),
+        bars.TextColumn("{task.fields[pace]}"),
+    )
+    display = bars.Progress(
+        *columns, console=console(stderr=True), transient=True, redirect_stdout=False, disable=not sys.stderr.isatty()
+    )
+    stages: dict[str, tuple[_Stage, bars.TaskID]] = {}
+
+    def progress(name: str, done: int, total: int) -> None:
+        if name not in stages:
+            stages[name] = _Stage(done), display.add_task(name, pace="")
+        stage, task = stages[name]
+        display.update(task, completed=done, total=total, pace=stage.pace(done, total))
+        if display.disable and time.monotonic() - stage.shown > LOG_SECONDS:
+            stage.shown = time.monotonic()
+            log.info("%s: %s", name, stage.pace(done, total))
+        if done >= total:
+            display.remove_task(stages.pop(name)[1])
+
+    notes = _Notes()
+    log.addHandler(notes)
+    log.setLevel(logging.INFO)
+    log.propagate = False
+    if not display.disable:
+        display.start()
+    try:
+        yield progress
+    finally:
+        if not display.disable:
+            display.stop()
+        log.removeHandler(notes)

@@ -1,0 +1,41 @@
+"""The entry point: the command tree, and how a command ends."""
+
+import errno
+import signal
+import sys
+from types import FrameType
+
+from typer import Typer
+
+from priorsam.cli import priors
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import redact
+
+app = Typer(
+    help="Land-cover maps from aerial imagery, with Segment Anything priors.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.add_typer(priors.app, name="priors")
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    try:
+        app()
+    except PriorsamError as error:
+        sys.exit(f"Error: {redact(error)}")
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        sys.exit(
+            f"Error: {redact(error)}." + (" Free some space, then run the same command to continue." if full else "")
+        )
+
+
+def _stop(number: int, frame: FrameType | None) -> None:
+    signal.signal(number, signal.SIG_DFL)  # a second signal does not wait for clean-up
+    print("\nStopped. Finished work is kept: run the same command to continue.", file=sys.stderr, flush=True)
+    sys.exit(128 + number)

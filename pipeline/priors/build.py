@@ -1,0 +1,209 @@
+"""Filling a store: plan, record the scenes, then run each missing tile."""
+
+import errno
+import queue
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import Location, redact
+from priorsam.pipeline.priors.arrays import ScenePriors, create_arrays
+from priorsam.pipeline.priors.plan import Plan, ScenePlan, plan_priors
+from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.priors.store import PriorStore
+from priorsam.pipeline.priors.tile import BuildStopped, SamSegmenter, SceneJob, Segmenter
+from priorsam.pipeline.priors.workers import Pool, Workers, open_pool
+from priorsam.pipeline.progress import Progress, log, silent
+from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.scenes.source import open_source
+from priorsam.pipeline.scenes.tiles import positions
+from priorsam.pipeline.settings import Device, Precision
+
+ATTEMPTS = 3
+
+
+@dataclass(frozen=True)
+class BuildOptions:
+    """How a build runs. None of this makes two stores incompatible, except other weights."""
+
+    checkpoint: Location | None = None
+    device: Device = "auto"
+    precision: Precision = "auto"
+    workers: Workers = field(default_factory=Workers)
+    shard: tuple[int, int] = (0, 1)
+    """(i, n): build every nth tile from the ith, so that n jobs share a store with no scheduler."""
+    overwrite: bool = False
+    """Rebuild scenes whose imagery has changed."""
+    dry_run: bool = False
+    segmenter: Segmenter | None = None
+    """Stands in for SAM."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.shard[0] < self.shard[1]:
+            raise PriorsamError(f"There is no shard {self.shard[0]}/{self.shard[1]}. Shards count from 0 to N - 1.")
+        if self.workers.count and self.workers.scheduler:
+            raise PriorsamError("Give --workers or --scheduler, not both.")
+
+    @property
+    def engine(self) -> Segmenter:
+        return self.segmenter or SamSegmenter(
+            str(self.checkpoint) if self.checkpoint else None, self.device, self.precision
+        )
+
+
+@dataclass(frozen=True)
+class BuildReport:
+    settings: PriorSettings
+    tiles_total: int
+    tiles_built: int
+    """By this call, or in a dry run, what it would build."""
+
+
+def build_priors(
+    source: Location,
+    out: Location,
+    *,
+    root: Location | None = None,
+    options: BuildOptions | None = None,
+    progress: Progress = silent,
+    **settings: Any,
+) -> BuildReport:
+    """Build the priors that the store `out` lacks for a raster, a folder or a manifest.
+
+    `settings` are the fields of `PriorSettings`, and override the manifest's `[priors]`.
+    """
+    opened = open_source(source, root)
+    defaults = opened.manifest.priors if opened.manifest else {}
+    PriorSettings.parse(defaults, f"{opened.label} [priors]")
+    chosen = PriorSettings.parse(defaults | settings, "Prior settings")
+    return build_scenes(opened.scenes, out, chosen, options or BuildOptions(), progress)
+
+
+def build_scenes(
+    scenes: Sequence[Scene], out: Location, settings: PriorSettings, options: BuildOptions, progress: Progress = silent
+) -> BuildReport:
+    store = PriorStore(out, settings, options.engine.identity(settings))
+    _exists_compatibly(store)
+    plan = plan_priors(scenes, store, progress)
+    if plan.stale and (not options.overwrite or options.shard[1] > 1):
+        more = f" and {len(plan.stale) - 1} more" if plan.stale[1:] else ""
+        alone = " Shards cannot do that, so first start one build without --shard." if options.shard[1] > 1 else ""
+        raise PriorsamError(
+            f"{store.label} holds '{plan.stale[0].name}'{more} from other pixels or another resolution. "
+            f"--overwrite rebuilds only what changed.{alone}"
+        )
+    total = sum(1 for _ in _tiles(plan, options.shard))
+    if not options.dry_run:
+        _record(plan, store)
+        if total:
+            for bands in dict.fromkeys(scene.record.bands for scene in plan.scenes):
+                log.info("SAM sees bands %d, %d, %d as red, green, blue.", *bands)
+            with open_pool(options.workers, options.device) as pool:
+                _run(_tasks(plan, store, options), total, pool, store, progress)
+    return BuildReport(settings, plan.tiles_total, total)
+
+
+def _exists_compatibly(store: PriorStore) -> bool:
+    if existing := PriorStore.find(store.location):
+        existing.require(store.settings, store.weights, "Use those settings, or another store.")
+    return existing is not None
+
+
+def _record(plan: Plan, store: PriorStore) -> None:
+    if not _exists_compatibly(store):  # asked again, since another job may have begun while this one planned
+        store.create()
+    for record in plan.stale:
+        store.clear(record)
+    changed = [scene.record for scene in plan.scenes if scene.record != store.scenes.get(scene.record.name)]
+    store.register(changed)
+    for scene in plan.scenes:
+        if not scene.needed.any():
+            log.info(
+                "%s has no imagery%s.", scene.record.source, "" if scene.record.whole else " in its area of interest"
+            )
+            if not store.has_arrays(scene.record):
+                create_arrays(store.location, scene.record)
+
+
+def _tiles(plan: Plan, shard: tuple[int, int]) -> Iterator[tuple[ScenePlan, int, int]]:
+    """Dealt out over all needed tiles, so a shard's share does not depend on what others have finished."""
+    needed = ((scene, *tile) for scene in plan.scenes for tile in positions(scene.needed))
+    for i, (scene, row, column) in enumerate(needed):
+        if i % shard[1] == shard[0] and scene.missing[row, column]:
+            yield scene, row, column
+
+
+@dataclass
+class _Task:
+    scene: ScenePlan
+    job: SceneJob
+    row: int
+    column: int
+    attempts: int = 0
+
+
+def _tasks(plan: Plan, store: PriorStore, options: BuildOptions) -> Iterator[_Task]:
+    job = None
+    for scene, row, column in _tiles(plan, options.shard):
+        record = scene.record
+        if job is None or job.imagery is not scene.imagery:
+            if not store.has_arrays(record):
+                create_arrays(store.location, record)
+            priors = ScenePriors(store.location, record)
+            job = SceneJob(scene.imagery, priors, record.bands, record.stretch, store.settings, options.engine)
+        yield _Task(scene, job, row, column)
+
+
+def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, progress: Progress) -> None:
+    """Keep the pool busy through a bounded window of tasks, so memory does not grow with the job."""
+    finished: queue.SimpleQueue[tuple[_Task, Any]] = queue.SimpleQueue()
+    running: dict[int, Any] = {}  # Dask cancels a future that nothing refers to
+    noted: set[str] = set()
+    done = failed = 0
+
+    def start(task: _Task) -> None:
+        task.attempts += 1
+        running[id(task)] = pool.submit(task.job, task.row, task.column)
+        running[id(task)].add_done_callback(lambda future: finished.put((task, future)))
+
+    progress("Building priors", 0, total)
+    while done + failed < total:
+        capacity = pool.capacity()
+        while len(running) < capacity and (task := next(tasks, None)):
+            start(task)
+        try:
+            task, future = finished.get(timeout=1)
+        except queue.Empty:
+            continue
+        del running[id(task)]
+        record = task.scene.record
+        try:
+            engine = future.result()
+        except Exception as error:
+            if isinstance(error, BuildStopped) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+                raise
+            if task.attempts < ATTEMPTS:
+                start(task)
+                continue
+            failed += 1
+            window = record.tiling.window(task.row, task.column)
+            log.error(
+                "'%s', x %d, y %d, %d x %d px: %s",
+                record.name,
+                window.left,
+                window.top,
+                window.width,
+                window.height,
+                redact(error) or repr(error),
+            )
+        else:
+            done += 1
+            if engine and record.device is None and record.name not in noted:
+                noted.add(record.name)
+                store.save(replace(record, device=engine[0], precision=engine[1]))
+        progress("Building priors", done + failed, total)
+    if failed:
+        raise PriorsamError(
+            f"{failed} of {total} tiles failed {ATTEMPTS} times. The rest are kept: run the command again to retry them."
+        )

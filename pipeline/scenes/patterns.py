@@ -1,0 +1,108 @@
+"""Finding a manifest's files, and pairing images with labels by the parts of their names."""
+
+import itertools
+import re
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PurePosixPath, PureWindowsPath
+
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import absolute, exists, is_remote, redact, walk
+
+Fields = dict[str, str]
+_TOKEN = re.compile(r"(\{[^\W\d]\w*\}|\*\*/?|\*)")
+
+
+class Finder:
+    """Matches patterns below one root. Each folder is listed once, however many patterns need it."""
+
+    def __init__(self, root: str) -> None:
+        self.root = root
+        self._listings: dict[tuple[str, int | None], list[str]] = {}
+
+    def images(self, patterns: Sequence[str], only: Mapping[str, Sequence[object]]) -> list[tuple[str, Fields]]:
+        """Every match, with its fields. A later pattern supplies only what the earlier ones did not."""
+        if unknown := [name for name in only if any(f"{{{name}}}" not in pattern for pattern in patterns)]:
+            raise PriorsamError(f"`only` names '{unknown[0]}', but '{redact(patterns[0])}' has no {{{unknown[0]}}}.")
+        found: list[tuple[str, Fields]] = []
+        for pattern in patterns:
+            supplied = {tuple(sorted(fields.items())) for _, fields in found}
+            found += [
+                match for match in self._matches(pattern, only) if tuple(sorted(match[1].items())) not in supplied
+            ]
+        present = {tuple(fields[name] for name in only) for _, fields in found}
+        wanted = itertools.product(*([str(value) for value in values] for values in only.values()))
+        if missing := [
+            fill(patterns[0], dict(zip(only, values, strict=True))) for values in wanted if values not in present
+        ]:
+            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
+            raise PriorsamError(
+                f"No image matches '{redact(missing[0])}'{more} in {redact(self.root)}. Check the path, or --root."
+            )
+        return found
+
+    def partners(self, patterns: Sequence[str], images: Sequence[Fields]) -> list[list[str]]:
+        """For each image, the files that the first fruitful pattern matches with the same fields."""
+        partners: list[list[str]] = [[] for _ in images]
+        for pattern in patterns:
+            matches = list(self._matches(pattern, {}))
+            indexes: dict[tuple[str, ...], dict[tuple[str, ...], list[str]]] = {}
+            for files, fields in zip(partners, images, strict=True):
+                if files or not matches:
+                    continue
+                shared = tuple(name for name in fields if name in matches[0][1])
+                if shared not in indexes:
+                    indexes[shared] = defaultdict(list)
+                    for location, theirs in matches:
+                        indexes[shared][tuple(theirs[name] for name in shared)].append(location)
+                files += indexes[shared].get(tuple(fields[name] for name in shared), [])
+        return partners
+
+    def locate(self, path: str) -> str:
+        is_absolute = is_remote(path) or path.startswith("/") or PureWindowsPath(path).is_absolute()
+        return absolute(path if is_absolute else f"{self.root}/{path}".removesuffix("/."))
+
+    def _matches(self, pattern: str, only: Mapping[str, Sequence[object]]) -> Iterator[tuple[str, Fields]]:
+        token = _TOKEN.search(pattern)
+        if token is None and exists(self.locate(pattern)):
+            yield self.locate(pattern), {}
+            return
+        cut = pattern.rfind("/", 0, token.start() if token else None) + 1
+        folder, rest = self.locate(pattern[:cut] or "."), pattern[cut:]
+        listing = (folder, None if "**" in rest else rest.count("/") + 1)
+        if listing not in self._listings:
+            self._listings[listing] = sorted(filter(is_visible, walk(*listing)))
+        expression = _expression(rest, only)
+        for path in self._listings[listing]:
+            if match := expression.fullmatch(unicodedata.normalize("NFC", path)):
+                yield f"{folder}/{path}", match.groupdict("")
+
+
+def is_visible(path: str) -> bool:
+    """False for hidden files, and for the shadows that macOS leaves in archives."""
+    return not any(part.startswith((".", "__MACOSX")) for part in path.split("/"))
+
+
+def fill(pattern: str, fields: Fields) -> str:
+    return re.sub(r"\{(\w+)\}", lambda field: fields.get(field[1], field[0]), pattern)
+
+
+def _expression(pattern: str, only: Mapping[str, Sequence[object]]) -> re.Pattern[str]:
+    pattern = unicodedata.normalize("NFC", pattern)
+    suffix = "" if _TOKEN.search(PurePosixPath(pattern).suffix) else PurePosixPath(pattern).suffix
+    tokens = _TOKEN.split(pattern.removesuffix(suffix))
+    # With no {fields} to pair by, wildcards pair with wildcards, counted from the file's name backwards.
+    pair_by_wildcards = not any(token.startswith("{") for token in tokens[1::2])
+    parts = []
+    for i, token in enumerate(tokens):
+        if i % 2 == 0:
+            parts.append(re.escape(token))
+        elif token.startswith("{"):
+            name = token[1:-1]
+            choices = "|".join(re.escape(str(value)) for value in only[name]) if name in only else "[^/]+?"
+            parts.append(f"(?P={name})" if token in tokens[:i] else f"(?P<{name}>{choices})")
+        else:
+            kind, anything = {"*": ("name", "[^/]*"), "**": ("rest", ".*"), "**/": ("folders", "(?:.*/)?")}[token]
+            parts.append(f"(?P<_{kind}{tokens[i:].count(token)}>{anything})" if pair_by_wildcards else anything)
+    return re.compile("".join(parts) + f"(?i:{re.escape(suffix)})")

@@ -1,0 +1,152 @@
+"""One raster file: its header, its identity, and its raw pixels."""
+
+import os
+import re
+import threading
+import uuid
+import warnings
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property, lru_cache
+from xml.etree import ElementTree
+
+import numpy as np
+import rasterio
+import shapely
+from rasterio._err import CPLE_BaseError
+from rasterio.enums import MaskFlags
+from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.io import DatasetReader
+
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import content_hash, digest, exists, read_bytes, redact
+from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.scenes.tiles import Window
+
+MAX_SIDE, MAX_BANDS = 2_000_000, 32
+BLOCK_CACHE = 64 * 2**20  # GDAL's default is 5% of the machine's memory, in every process
+# A viewer writes statistics into .aux.xml. Only these elements change what the pixels mean.
+_AUX_MEANING = {"SRS", "GeoTransform", "GCP", "NoDataValue", "ColorInterp", "Entry"}
+
+
+class Raster:
+    """Cheap to pickle, and safe to use from any thread or process: each opens its own handle."""
+
+    def __init__(self, location: str) -> None:
+        self.location, self.label, self._token = location, redact(location), uuid.uuid4().int
+        with self._open() as dataset:
+            if not dataset.count or max(dataset.shape) > MAX_SIDE or dataset.count > MAX_BANDS:
+                raise PriorsamError(
+                    f"{self.label} is {dataset.width:,} x {dataset.height:,} px with {dataset.count} bands. "
+                    f"The limits are {MAX_SIDE:,} px a side and 1 to {MAX_BANDS} bands. Cut it down with gdal_translate."
+                )
+            if "complex" in dataset.dtypes[0] or len(set(dataset.dtypes)) > 1:
+                raise PriorsamError(
+                    f"{self.label} has bands of type {', '.join(dataset.dtypes)}. Convert to one real type."
+                )
+            self.grid = Grid.of(dataset)
+            self.dtype = np.dtype(dataset.dtypes[0])
+            self.tags: tuple[str, ...] = tuple(tag.name for tag in dataset.colorinterp)
+            self.nodata: float | None = dataset.nodata
+            self.has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
+            self.is_mosaic = dataset.driver == "VRT"
+            self.palette = _palette(dataset) if self.tags == ("palette",) else None
+
+    @cached_property
+    def fingerprint(self) -> str:
+        """A hash of the contents of all its files. Names, overviews and cached statistics do not count."""
+        with self._open() as dataset:
+            main, *others = (_location(file) for file in dataset.files)
+        parts = [content_hash(main)]
+        for file in others:
+            if file.lower().endswith(".aux.xml"):
+                elements = ElementTree.fromstring(read_bytes(file)).iter()
+                parts += [f"{e.tag}{e.attrib}{e.text}" for e in elements if e.tag in _AUX_MEANING]
+            elif not exists(file):
+                raise PriorsamError(f"{self.label} is made from {redact(file)}, which is missing.")
+            elif not file.lower().endswith(".ovr"):
+                is_source = self.is_mosaic and not file.lower().endswith(".msk")
+                parts.append(Raster(file).fingerprint if is_source else content_hash(file))
+        return digest(parts)
+
+    @property
+    def exif_orientation(self) -> int:
+        with self._open() as dataset:
+            return int(dataset.tags().get("EXIF_Orientation", 1))
+
+    def read(self, window: Window, bands: Sequence[int] | None = None) -> np.ndarray:
+        with self._open() as dataset:
+            return dataset.read(bands, window=_ranges(window))
+
+    def read_mask(self, window: Window) -> np.ndarray:
+        with self._open() as dataset:
+            return dataset.read_masks(1, window=_ranges(window)) > 0
+
+    def check_whole(self) -> None:
+        """A file that was cut short fails at its last pixel, so find that out before any long work."""
+        self.read(Window(self.grid.shape[0] - 1, self.grid.shape[1] - 1, 1, 1))
+        if self.is_mosaic:
+            with self._open() as dataset:
+                sources = [file for file in dataset.files[1:] if not file.lower().endswith((".ovr", ".msk", ".xml"))]
+            for file in sources:
+                Raster(_location(file)).check_whole()
+
+    def pieces(self) -> shapely.STRtree | None:
+        """For a mosaic, the pixel boxes of its sources. There is no imagery outside them."""
+        return _pieces(self.location, self._token) if self.is_mosaic else None
+
+    @contextmanager
+    def _open(self) -> Iterator[DatasetReader]:
+        try:
+            yield _handle(self.location, self._token, os.getpid(), threading.get_ident())
+        except (RasterioError, CPLE_BaseError) as error:
+            if "No such file" in str(error):
+                raise PriorsamError(f"{self.label} does not exist.") from None
+            cause = redact(error.__cause__ or error).strip().splitlines()[0].rstrip(".")
+            raise PriorsamError(
+                f"{self.label} is damaged, cut short or not a raster ({cause}). Copy it again."
+            ) from None
+
+
+def open_dataset(location: str, mode: str = "r", **profile: object) -> DatasetReader:
+    """`rasterio.open`, for files that may well have no georeference."""
+    if "GDAL_CACHEMAX" not in os.environ:
+        rasterio.env.set_gdal_config("GDAL_CACHEMAX", BLOCK_CACHE)
+    # Not catch_warnings, which is unsafe in threads.
+    warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
+    return rasterio.open(location, mode, **profile)
+
+
+@lru_cache(maxsize=16)
+def _handle(location: str, token: int, process: int, thread: int) -> DatasetReader:
+    """Kept open so that a PNG or a striped file is not decoded again for each window."""
+    return open_dataset(location)
+
+
+@lru_cache(maxsize=16)
+def _pieces(location: str, token: int) -> shapely.STRtree | None:
+    with open_dataset(location) as dataset:
+        tree = ElementTree.fromstring(dataset.tags(ns="xml:VRT")["xml:VRT"])
+    targets = [source.find("DstRect") for source in tree.iterfind("VRTRasterBand//SourceFilename/..")]
+    boxes = {
+        tuple(float(t.attrib[key]) for key in ("xOff", "yOff", "xSize", "ySize")) for t in targets if t is not None
+    }
+    if not boxes or None in targets:
+        return None
+    return shapely.STRtree([shapely.box(x, y, x + width, y + height) for x, y, width, height in boxes])
+
+
+def _palette(dataset: DatasetReader) -> np.ndarray:
+    """(entries, 4) RGBA."""
+    table = np.zeros((np.iinfo(dataset.dtypes[0]).max + 1, 4), np.uint8)
+    for index, colour in dataset.colormap(1).items():
+        table[index] = colour
+    return table
+
+
+def _location(gdal_path: str) -> str:
+    return re.sub(r"^/vsi(s3|gs|az)/", r"\1://", gdal_path.removeprefix("/vsicurl/"))
+
+
+def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
+    return (window.top, window.bottom), (window.left, window.right)

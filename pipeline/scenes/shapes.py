@@ -1,0 +1,41 @@
+"""Between geometry and pixels."""
+
+import numpy as np
+import rasterio.features
+import rasterio.warp
+import shapely
+from affine import Affine
+from rasterio.crs import CRS
+
+from priorsam.pipeline.scenes.tiles import Tiling, Window
+
+
+def burn(tree: shapely.STRtree, window: Window, values: np.ndarray | None = None, fill: int = 0) -> np.ndarray:
+    """Shapes in pixel coordinates as a window of their `values`, or of ones. Later shapes lie on top."""
+    out = np.full(window.shape, fill, np.uint8 if values is None else values.dtype)
+    near = np.sort(tree.query(shapely.box(*window.bounds)))
+    # Clipped first, so that a shape as large as the scene costs little in each window.
+    clipped = shapely.clip_by_rect(tree.geometries[near], *window.grown(1).bounds)
+    shapes = [(shape, 1 if values is None else values[i]) for i, shape in zip(near, clipped, strict=True) if shape.area]
+    if shapes:
+        rasterio.features.rasterize(shapes, out=out, transform=Affine.translation(window.left, window.top))
+    return out
+
+
+def tiles_under(shapes: np.ndarray, tiling: Tiling) -> np.ndarray:
+    """The tiles that any of these shapes, in pixel coordinates, touch."""
+    out = np.zeros(tiling.shape, np.uint8)
+    if solid := [shape for shape in shapes if shape.area]:
+        rasterio.features.rasterize(solid, out=out, transform=Affine.scale(tiling.size), all_touched=True)
+    return out.view(bool)
+
+
+def transformed(shapes: np.ndarray, transform: Affine) -> np.ndarray:
+    return shapely.transform(shapes, lambda xy: np.column_stack(transform * (xy[:, 0], xy[:, 1])))
+
+
+def reprojected(shapes: np.ndarray, source: CRS | str, target: CRS | str) -> np.ndarray:
+    def project(xy: np.ndarray) -> np.ndarray:
+        return np.column_stack(rasterio.warp.transform(source, target, xy[:, 0], xy[:, 1])) if len(xy) else xy
+
+    return shapely.transform(shapes, project)

@@ -1,0 +1,98 @@
+"""Pixel windows and the tile grid. Plain numbers, no I/O."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+Shape = tuple[int, int]
+
+
+class Window(NamedTuple):
+    top: int
+    left: int
+    height: int
+    width: int
+
+    @property
+    def shape(self) -> Shape:
+        return self.height, self.width
+
+    @property
+    def bottom(self) -> int:
+        return self.top + self.height
+
+    @property
+    def right(self) -> int:
+        return self.left + self.width
+
+    @property
+    def bounds(self) -> tuple[int, int, int, int]:
+        """x0, y0, x1, y1, as shapely takes them."""
+        return self.left, self.top, self.right, self.bottom
+
+    @property
+    def slices(self) -> tuple[slice, slice]:
+        return slice(self.top, self.bottom), slice(self.left, self.right)
+
+    def within(self, outer: "Window") -> tuple[slice, slice]:
+        """Where this window lies in an array that holds `outer`."""
+        return self._replace(top=self.top - outer.top, left=self.left - outer.left).slices
+
+    def grown(self, margin: int) -> "Window":
+        return Window(self.top - margin, self.left - margin, self.height + 2 * margin, self.width + 2 * margin)
+
+    def intersection(self, other: "Window") -> "Window":
+        top, left = max(self.top, other.top), max(self.left, other.left)
+        return Window(
+            top, left, max(min(self.bottom, other.bottom) - top, 0), max(min(self.right, other.right) - left, 0)
+        )
+
+    def clipped(self, shape: Shape) -> "Window":
+        return self.intersection(Window(0, 0, *shape))
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Square tiles that do not overlap. The last row and column may be partial."""
+
+    scene_shape: Shape
+    size: int
+
+    @property
+    def shape(self) -> Shape:
+        return -(-self.scene_shape[0] // self.size), -(-self.scene_shape[1] // self.size)
+
+    def window(self, row: int, column: int) -> Window:
+        return Window(row * self.size, column * self.size, self.size, self.size).clipped(self.scene_shape)
+
+    def view(self, row: int, column: int) -> Window:
+        """A full-size window that holds the tile, moved inward at the scene's edge so that scale never changes."""
+        height, width = (min(self.size, side) for side in self.scene_shape)
+        top, left = (
+            min(row * self.size, self.scene_shape[0] - height),
+            min(column * self.size, self.scene_shape[1] - width),
+        )
+        return Window(top, left, height, width)
+
+    def touched(self, window: Window) -> Window:
+        """The tiles under a window, as a window of the tile grid."""
+        top, left = window.top // self.size, window.left // self.size
+        rows, columns = -(-window.bottom // self.size) - top, -(-window.right // self.size) - left
+        return Window(top, left, rows, columns).clipped(self.shape)
+
+    def windows(self, chosen: np.ndarray | None = None) -> Iterator[Window]:
+        return (self.window(*tile) for tile in positions(np.ones(self.shape, bool) if chosen is None else chosen))
+
+
+def positions(chosen: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The (row, column) of each true entry, in reading order, without listing them all."""
+    for row in np.flatnonzero(chosen.any(1)).tolist():
+        for column in np.flatnonzero(chosen[row]).tolist():
+            yield row, column
+
+
+def nearest(start: int, length: int, size: int, source_size: int) -> np.ndarray:
+    """For a run of pixels on an axis of `size`, those under their centres on the same axis at `source_size`."""
+    return (2 * np.arange(start, start + length) + 1) * source_size // (2 * size)
