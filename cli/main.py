@@ -7,7 +7,7 @@ from types import FrameType
 
 from typer import Typer
 
-from priorsam.cli import priors
+from priorsam.cli import data, demo, mapping, priors, training
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import redact
 
@@ -18,7 +18,12 @@ app = Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+app.add_typer(demo.app)
+app.add_typer(training.app)
+app.add_typer(mapping.app)
+app.add_typer(data.app, name="data")
 app.add_typer(priors.app, name="priors")
+app.add_typer(training.weights, name="weights")
 
 
 def main() -> None:

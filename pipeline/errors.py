@@ -1,6 +1,10 @@
 """The one error that users are meant to read."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
 
 
 class PriorsamError(Exception):
@@ -18,3 +22,18 @@ def raise_all(faults: Sequence[str]) -> None:
             f"\n{len(faults) - 1} more like it. `priorsam data check` lists a manifest's faults." if faults[1:] else ""
         )
         raise PriorsamError(faults[0] + more, faults)
+
+
+def attempt_all(
+    function: Callable[[Item], Result], items: Iterable[Item], faults: list[str] | None = None
+) -> list[Result]:
+    """Try every item, so that one run shows all the faults. They are raised at the end, or added to `faults`."""
+    results, found = [], [] if faults is None else faults
+    for item in items:
+        try:
+            results.append(function(item))
+        except PriorsamError as error:
+            found += error.faults
+    if faults is None:
+        raise_all(list(dict.fromkeys(found)))
+    return results

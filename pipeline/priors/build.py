@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location, redact
 from priorsam.pipeline.priors.arrays import ScenePriors, create_arrays
@@ -15,9 +17,10 @@ from priorsam.pipeline.priors.store import PriorStore
 from priorsam.pipeline.priors.tile import BuildStopped, SamSegmenter, SceneJob, Segmenter
 from priorsam.pipeline.priors.workers import Pool, Workers, open_pool
 from priorsam.pipeline.progress import Progress, log, silent
+from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import open_source
-from priorsam.pipeline.scenes.tiles import positions
+from priorsam.pipeline.scenes.tiles import Window, positions
 from priorsam.pipeline.settings import Device, Precision
 
 ATTEMPTS = 3
@@ -207,3 +210,14 @@ def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, prog
         raise PriorsamError(
             f"{failed} of {total} tiles failed {ATTEMPTS} times. The rest are kept: run the command again to retry them."
         )
+
+
+def priors_of_array(
+    image: np.ndarray, *, options: BuildOptions | None = None, **settings: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """SGO and SGB for a (height, width, bands) array. Ids are unique over the array, and not joined across tiles."""
+    with scene_of_array(image) as (scene, location):
+        build_scenes([scene], location, PriorSettings.parse(settings, "Prior settings"), options or BuildOptions())
+        store = PriorStore.open(location)
+        priors, whole = ScenePriors(store.location, store.scenes[scene.name]), Window(0, 0, *image.shape[:2])
+        return priors.read_ids(whole), priors.read_layer("sgb", whole) == 1

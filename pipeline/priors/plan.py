@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from priorsam.pipeline.errors import PriorsamError, raise_all
+from priorsam.pipeline.errors import attempt_all
 from priorsam.pipeline.priors.store import PriorStore, SceneRecord, pack_tiles
 from priorsam.pipeline.progress import Progress, silent, track
 from priorsam.pipeline.scenes.bands import sam_bands, scene_stretch
@@ -39,18 +39,15 @@ class Plan:
 
 def plan_priors(scenes: Sequence[Scene], store: PriorStore, progress: Progress = silent) -> Plan:
     """Reads, and writes nothing. Scenes with the same pixels share one record."""
-    faults: list[str] = []
     groups: dict[tuple[str, Shape], list[Scene]] = defaultdict(list)
-    for scene in track(scenes, "Reading scenes", len(scenes), progress):
-        try:
-            key = scene.fingerprint, scene.imagery.grid.shape
-            if store.lookup(*key) is None:
-                scene.imagery.raster.check_whole()
-                sam_bands(scene.imagery, store.settings.bands)
-            groups[key].append(scene)
-        except PriorsamError as error:
-            faults.append(str(error))
-    raise_all(faults)
+
+    def add(scene: Scene) -> None:
+        if store.lookup(*scene.content) is None:
+            scene.imagery.raster.check_whole()
+            sam_bands(scene.imagery, store.settings.bands)
+        groups[scene.content].append(scene)
+
+    attempt_all(add, track(scenes, "Reading scenes", len(scenes), progress))
 
     records = {key: store.lookup(*key) for key in groups}
     stale: dict[str, SceneRecord] = {}

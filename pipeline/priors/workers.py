@@ -12,7 +12,7 @@ from typing import Any, Protocol
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import redact
-from priorsam.pipeline.priors.tile import SceneJob, build_tile, release_sam
+from priorsam.pipeline.priors.tile import SceneJob, build_tile
 from priorsam.pipeline.progress import log
 from priorsam.pipeline.settings import Device
 
@@ -51,7 +51,6 @@ def open_pool(workers: Workers, device: Device) -> Iterator[Pool]:
         yield _ThreadPool(executor) if gpus else _Inline()
     finally:
         executor.shutdown(cancel_futures=True)
-        release_sam()
 
 
 class _Inline:

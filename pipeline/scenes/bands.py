@@ -35,8 +35,27 @@ def existing(imagery: Imagery, bands: Sequence[int]) -> list[int]:
     return list(bands)
 
 
+def network_bands(images: Sequence[Imagery], chosen: Sequence[int]) -> list[list[int]]:
+    """For each training image, the bands that match those `chosen` of the first, or all of its bands."""
+    first = images[0]
+    bands = existing(first, chosen) if chosen else default_order(first.tags)
+    for image in images:
+        require_like(image, first.dtype.name)
+    return [matching(image, first.tags, bands) for image in images]
+
+
+def require_like(imagery: Imagery, dtype: str) -> None:
+    if (imagery.dtype == np.uint8) != (dtype == "uint8"):
+        raise PriorsamError(
+            f"{imagery.raster.label} has {imagery.dtype} pixels, but the training imagery has {dtype}. "
+            "Export it with the same type and range of values."
+        )
+
+
 def matching(imagery: Imagery, tags: Tags, bands: Sequence[int]) -> list[int]:
     """The bands of `imagery` that hold what `bands` hold in a file tagged `tags`."""
+    if imagery.tags == tags:
+        return list(bands)
     theirs, ours = default_order(tags), default_order(imagery.tags)
     places = [theirs.index(band) for band in bands]
     if _has_colours(tags) and _has_colours(imagery.tags):

@@ -11,6 +11,7 @@ from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
 from rasterio.io import DatasetReader
+from rasterio.transform import from_gcps
 
 from priorsam.pipeline.scenes.tiles import Shape, Window
 
@@ -47,6 +48,11 @@ class Grid:
         return CRS.from_wkt(self.wkt) if self.wkt else None
 
     @property
+    def affine(self) -> Affine:
+        """The transform, or the best fit to the control points."""
+        return from_gcps(self.profile["gcps"]) if self.gcps else self.transform
+
+    @property
     def is_georeferenced(self) -> bool:
         """True if the transform places the pixels on the Earth."""
         crs = self.crs
@@ -72,6 +78,12 @@ class Grid:
         except CPLE_BaseError:
             return None
         return float(np.linalg.norm(below - centre)), float(np.linalg.norm(beside - centre))
+
+    def matches(self, other: "Grid") -> bool:
+        """True if the pixels coincide, to a hundredth of one."""
+        corners = np.array([0, self.shape[1], 0]), np.array([0, 0, self.shape[0]])
+        moved = ~other.transform * (self.transform * corners)
+        return self.shape == other.shape and self.crs == other.crs and np.allclose(moved, corners, rtol=0, atol=0.01)
 
     def resized(self, shape: Shape) -> "Grid":
         """The same ground in another number of pixels."""

@@ -61,6 +61,13 @@ class SceneGroup(Settings):
     optional: bool = False
     aoi: PathText | tuple[float, float, float, float] | None = None
 
+    @model_validator(mode="after")
+    def _only_names_fields(self) -> Self:
+        for name in self.only:
+            if any(f"{{{name}}}" not in pattern for pattern in self.image):
+                raise ValueError(f"`only` names '{name}', but `image` has no {{{name}}}")
+        return self
+
 
 class Manifest(Settings):
     version: Literal[1] = 1

@@ -4,11 +4,10 @@ import itertools
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 
-from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import absolute, exists, is_remote, redact, walk
+from priorsam.pipeline.files import absolute, exists, is_remote, walk
 
 Fields = dict[str, str]
 _TOKEN = re.compile(r"(\{[^\W\d]\w*\}|\*\*/?|\*)")
@@ -21,26 +20,28 @@ class Finder:
         self.root = root
         self._listings: dict[tuple[str, int | None], list[str]] = {}
 
-    def images(self, patterns: Sequence[str], only: Mapping[str, Sequence[object]]) -> list[tuple[str, Fields]]:
-        """Every match, with its fields. A later pattern supplies only what the earlier ones did not."""
-        if unknown := [name for name in only if any(f"{{{name}}}" not in pattern for pattern in patterns)]:
-            raise PriorsamError(f"`only` names '{unknown[0]}', but '{redact(patterns[0])}' has no {{{unknown[0]}}}.")
+    def images(
+        self, patterns: Sequence[str], only: Mapping[str, Sequence[object]]
+    ) -> tuple[list[tuple[str, Fields]], list[str]]:
+        """Every match with its fields, and the paths that `only` lists in vain.
+
+        A later pattern supplies only what the earlier ones did not.
+        """
+        allowed = {
+            name: dict.fromkeys(unicodedata.normalize("NFC", str(value)) for value in only[name]) for name in only
+        }
         found: list[tuple[str, Fields]] = []
         for pattern in patterns:
             supplied = {tuple(sorted(fields.items())) for _, fields in found}
-            found += [
-                match for match in self._matches(pattern, only) if tuple(sorted(match[1].items())) not in supplied
-            ]
-        present = {tuple(fields[name] for name in only) for _, fields in found}
-        wanted = itertools.product(*([str(value) for value in values] for values in only.values()))
-        if missing := [
-            fill(patterns[0], dict(zip(only, values, strict=True))) for values in wanted if values not in present
-        ]:
-            more = f" (and {len(missing) - 1} more)" if len(missing) > 1 else ""
-            raise PriorsamError(
-                f"No image matches '{redact(missing[0])}'{more} in {redact(self.root)}. Check the path, or --root."
-            )
-        return found
+            for location, fields in self._matches(pattern, allowed):
+                if (
+                    all(fields[name] in allowed[name] for name in allowed)
+                    and tuple(sorted(fields.items())) not in supplied
+                ):
+                    found.append((location, fields))
+        present = {tuple(fields[name] for name in allowed) for _, fields in found}
+        absent = (values for values in itertools.product(*allowed.values()) if values not in present)
+        return found, [fill(patterns[0], dict(zip(allowed, values, strict=True))) for values in absent]
 
     def partners(self, patterns: Sequence[str], images: Sequence[Fields]) -> list[list[str]]:
         """For each image, the files that the first fruitful pattern matches with the same fields."""
@@ -63,7 +64,7 @@ class Finder:
         is_absolute = is_remote(path) or path.startswith("/") or PureWindowsPath(path).is_absolute()
         return absolute(path if is_absolute else f"{self.root}/{path}".removesuffix("/."))
 
-    def _matches(self, pattern: str, only: Mapping[str, Sequence[object]]) -> Iterator[tuple[str, Fields]]:
+    def _matches(self, pattern: str, only: Mapping[str, Collection[str]]) -> Iterator[tuple[str, Fields]]:
         token = _TOKEN.search(pattern)
         if token is None and exists(self.locate(pattern)):
             yield self.locate(pattern), {}
@@ -88,7 +89,7 @@ def fill(pattern: str, fields: Fields) -> str:
     return re.sub(r"\{(\w+)\}", lambda field: fields.get(field[1], field[0]), pattern)
 
 
-def _expression(pattern: str, only: Mapping[str, Sequence[object]]) -> re.Pattern[str]:
+def _expression(pattern: str, only: Mapping[str, Collection[str]]) -> re.Pattern[str]:
     pattern = unicodedata.normalize("NFC", pattern)
     suffix = "" if _TOKEN.search(PurePosixPath(pattern).suffix) else PurePosixPath(pattern).suffix
     tokens = _TOKEN.split(pattern.removesuffix(suffix))
@@ -100,7 +101,8 @@ def _expression(pattern: str, only: Mapping[str, Sequence[object]]) -> re.Patter
             parts.append(re.escape(token))
         elif token.startswith("{"):
             name = token[1:-1]
-            choices = "|".join(re.escape(str(value)) for value in only[name]) if name in only else "[^/]+?"
+            # Listed values settle where one field ends and the next begins. A long list would be slow to try.
+            choices = "|".join(map(re.escape, only[name])) if 0 < len(only.get(name, ())) <= 200 else "[^/]+?"
             parts.append(f"(?P={name})" if token in tokens[:i] else f"(?P<{name}>{choices})")
         else:
             kind, anything = {"*": ("name", "[^/]*"), "**": ("rest", ".*"), "**/": ("folders", "(?:.*/)?")}[token]

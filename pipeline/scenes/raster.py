@@ -76,11 +76,11 @@ class Raster:
 
     def read(self, window: Window, bands: Sequence[int] | None = None) -> np.ndarray:
         with self._open() as dataset:
-            return dataset.read(bands, window=_ranges(window))
+            return dataset.read(bands, window=window.ranges)
 
     def read_mask(self, window: Window) -> np.ndarray:
         with self._open() as dataset:
-            return dataset.read_masks(1, window=_ranges(window)) > 0
+            return dataset.read_masks(1, window=window.ranges) > 0
 
     def check_whole(self) -> None:
         """A file that was cut short fails at its last pixel, so find that out before any long work."""
@@ -146,7 +146,3 @@ def _palette(dataset: DatasetReader) -> np.ndarray:
 
 def _location(gdal_path: str) -> str:
     return re.sub(r"^/vsi(s3|gs|az)/", r"\1://", gdal_path.removeprefix("/vsicurl/"))
-
-
-def _ranges(window: Window) -> tuple[tuple[int, int], tuple[int, int]]:
-    return (window.top, window.bottom), (window.left, window.right)

@@ -10,7 +10,7 @@ import shapely
 from priorsam.pipeline.scenes.imagery import Imagery
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.shapes import burn, tiles_under, transformed
-from priorsam.pipeline.scenes.tiles import Tiling, Window, positions
+from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window, positions
 
 
 @dataclass(frozen=True)
@@ -31,6 +31,11 @@ class Scene:
     @property
     def fingerprint(self) -> str:
         return self.imagery.raster.fingerprint
+
+    @property
+    def content(self) -> tuple[str, Shape]:
+        """Equal for scenes with the same pixels, whatever their names."""
+        return self.fingerprint, self.imagery.grid.shape
 
     @cached_property
     def area(self) -> shapely.STRtree | None:

@@ -7,6 +7,7 @@ import shapely
 from affine import Affine
 from rasterio.crs import CRS
 
+from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.tiles import Tiling, Window
 
 
@@ -28,6 +29,25 @@ def tiles_under(shapes: np.ndarray, tiling: Tiling) -> np.ndarray:
     if solid := [shape for shape in shapes if shape.area]:
         rasterio.features.rasterize(solid, out=out, transform=Affine.scale(tiling.size), all_touched=True)
     return out.view(bool)
+
+
+def cell_polygons(cells: np.ndarray, size: int, top: int = 0, left: int = 0) -> list[shapely.Geometry]:
+    """The outlines of the true cells of a grid, in pixels."""
+    transform = Affine.translation(left, top) * Affine.scale(size)
+    return [
+        shapely.geometry.shape(shape)
+        for shape, _ in rasterio.features.shapes(cells.view(np.uint8), cells, transform=transform)
+    ]
+
+
+def onto_grid(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
+    """From one raster's pixels to another's."""
+    if source == target:
+        return shapes
+    shapes = transformed(shapes, source.transform)
+    return transformed(
+        shapes if source.crs == target.crs else reprojected(shapes, source.crs, target.crs), ~target.transform
+    )
 
 
 def transformed(shapes: np.ndarray, transform: Affine) -> np.ndarray:

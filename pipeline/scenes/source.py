@@ -2,6 +2,7 @@
 
 import posixpath
 import unicodedata
+from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path, PurePosixPath
@@ -9,7 +10,7 @@ from pathlib import Path, PurePosixPath
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import Location, absolute, exists, is_folder, is_remote, redact, walk
 from priorsam.pipeline.scenes.manifest import Manifest, SceneGroup
-from priorsam.pipeline.scenes.patterns import Finder, fill, is_visible
+from priorsam.pipeline.scenes.patterns import Fields, Finder, fill, is_visible
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.settings import read_toml
 
@@ -21,7 +22,9 @@ class Source:
     label: str  # what to call it in messages
     scenes: tuple[Scene, ...]
     manifest: Manifest | None = None
+    root: Location | None = None  # as the user gave it
     is_one_raster: bool = False
+    image_faults: tuple[str, ...] = ()
     label_faults: tuple[tuple[str, str], ...] = ()  # (split, message). They stop only work that needs those labels
 
     def split(self, name: str) -> list[Scene]:
@@ -35,7 +38,14 @@ class Source:
         return scenes
 
 
-def open_source(source: Location, root: Location | None = None) -> Source:
+def open_source(source: Location, root: Location | None = None, strict: bool = True) -> Source:
+    """Unless `strict`, missing and clashing images are left in `image_faults`."""
+    found = _find(source, root)
+    raise_all(found.image_faults if strict else ())
+    return found
+
+
+def _find(source: Location, root: Location | None) -> Source:
     location = absolute(source)
     if shipped := _shipped(source):
         if root is None:
@@ -46,9 +56,8 @@ def open_source(source: Location, root: Location | None = None) -> Source:
             f"{redact(source)} does not exist. The built-in manifests are {', '.join(shipped_names())}."
         )
     if is_folder(location):
-        return _checked(
-            Source(redact(source), tuple(Scene(_name(file, location), file) for file in rasters_in(location)))
-        )
+        scenes = [Scene(_name(file, location), file) for file in files_in(location, RASTER_SUFFIXES)]
+        return Source(redact(source), tuple(scenes), image_faults=tuple(_clashes(scenes)))
     if location.lower().endswith(".toml"):
         return _from_manifest(location, redact(source), root)
     return Source(
@@ -58,9 +67,9 @@ def open_source(source: Location, root: Location | None = None) -> Source:
     )
 
 
-def open_manifest(manifest: Location, root: Location | None = None) -> tuple[Source, Manifest]:
+def open_manifest(manifest: Location, root: Location | None = None, strict: bool = True) -> tuple[Source, Manifest]:
     """As `open_source`, for work that needs classes."""
-    source = open_source(manifest, root)
+    source = open_source(manifest, root, strict)
     if source.manifest is None:
         raise PriorsamError(f"{source.label} is not a manifest. Draft one with `priorsam data init`.")
     if len(source.manifest.classes) < 2:
@@ -70,14 +79,12 @@ def open_manifest(manifest: Location, root: Location | None = None) -> tuple[Sou
     return source, source.manifest
 
 
-def rasters_in(folder: str) -> list[str]:
+def files_in(folder: str, suffixes: tuple[str, ...]) -> list[str]:
     files = [
-        f"{folder}/{path}"
-        for path in sorted(walk(folder))
-        if is_visible(path) and path.lower().endswith(RASTER_SUFFIXES)
+        f"{folder}/{path}" for path in sorted(walk(folder)) if is_visible(path) and path.lower().endswith(suffixes)
     ]
     if not files:
-        raise PriorsamError(f"{redact(folder)} holds no rasters ({' '.join(RASTER_SUFFIXES)}).")
+        raise PriorsamError(f"{redact(folder)} holds no files that end in {' '.join(suffixes)}.")
     return files
 
 
@@ -99,22 +106,27 @@ def _from_manifest(location: str, label: str, root: Location | None) -> Source:
     finder = Finder(absolute(root) if root else Finder(posixpath.dirname(location)).locate(manifest.root))
     scenes: list[Scene] = []
     label_faults: list[tuple[str, str]] = []
-    faults = []
+    image_faults = []
     for group in manifest.scenes:
-        try:
-            scenes += _scenes_of(group, finder, manifest.resolution, label_faults)
-        except PriorsamError as error:
-            if not group.optional:
-                faults.append(f"{label}: {error}")
-    raise_all(faults)
-    return _checked(Source(label, tuple(scenes), manifest, label_faults=tuple(label_faults)))
+        images, missing = finder.images(group.image, group.only)
+        if not group.optional:
+            image_faults += [
+                redact(f"{label}: no image matches '{path}' in {finder.root}. Check the path, or --root.")
+                for path in missing
+            ]
+        scenes += _scenes_of(group, images, finder, manifest.resolution, label_faults)
+    return Source(
+        label, tuple(scenes), manifest, root, False, tuple(image_faults + _clashes(scenes)), tuple(label_faults)
+    )
 
 
 def _scenes_of(
-    group: SceneGroup, finder: Finder, resolution: float | None, faults: list[tuple[str, str]]
+    group: SceneGroup,
+    images: list[tuple[str, Fields]],
+    finder: Finder,
+    resolution: float | None,
+    faults: list[tuple[str, str]],
 ) -> list[Scene]:
-    images = finder.images(group.image, group.only)
-
     def partners(patterns: tuple[str, ...]) -> list[str | None]:
         chosen: list[str | None] = []
         for (image, fields), files in zip(
@@ -129,7 +141,7 @@ def _scenes_of(
                 )
         return chosen
 
-    def aoi(fields: dict[str, str]) -> str | tuple[float, float, float, float] | None:
+    def aoi(fields: Fields) -> str | tuple[float, float, float, float] | None:
         return (
             finder.locate(fill(group.aoi, fields)) if isinstance(group.aoi, str) and group.aoi != "all" else group.aoi
         )
@@ -154,10 +166,7 @@ def _name(image: str, root: str) -> str:
     return unicodedata.normalize("NFC", str(path.relative_to(base).with_suffix("")))
 
 
-def _checked(source: Source) -> Source:
+def _clashes(scenes: Sequence[Scene]) -> list[str]:
     images: dict[str, str] = {}
-    clashes = [scene for scene in source.scenes if images.setdefault(scene.name, scene.image) != scene.image]
-    raise_all(
-        [redact(f"{images[s.name]} and {s.image} would both be the scene '{s.name}'. Rename one.") for s in clashes]
-    )
-    return source
+    clashes = [scene for scene in scenes if images.setdefault(scene.name, scene.image) != scene.image]
+    return [redact(f"{images[s.name]} and {s.image} would both be the scene '{s.name}'. Rename one.") for s in clashes]

@@ -33,6 +33,11 @@ class Window(NamedTuple):
         return self.left, self.top, self.right, self.bottom
 
     @property
+    def ranges(self) -> tuple[tuple[int, int], tuple[int, int]]:
+        """As rasterio takes a window."""
+        return (self.top, self.bottom), (self.left, self.right)
+
+    @property
     def slices(self) -> tuple[slice, slice]:
         return slice(self.top, self.bottom), slice(self.left, self.right)
 
@@ -93,6 +98,28 @@ def positions(chosen: np.ndarray) -> Iterator[tuple[int, int]]:
             yield row, column
 
 
-def nearest(start: int, length: int, size: int, source_size: int) -> np.ndarray:
-    """For a run of pixels on an axis of `size`, those under their centres on the same axis at `source_size`."""
-    return (2 * np.arange(start, start + length) + 1) * source_size // (2 * size)
+def nearest(window: Window, shape: Shape, source_shape: Shape) -> tuple[Window, tuple[np.ndarray, ...]]:
+    """Nearest-neighbour resampling of a scene: the window to read at `source_shape`, and the index to apply to it."""
+    rows, columns = (
+        (2 * np.arange(run.start, run.stop) + 1) * source_size // (2 * size)
+        for run, size, source_size in zip(window.slices, shape, source_shape, strict=True)
+    )
+    top, left = int(rows[0]), int(columns[0])
+    return Window(top, left, int(rows[-1]) + 1 - top, int(columns[-1]) + 1 - left), np.ix_(rows - top, columns - left)
+
+
+def pad_to(array: np.ndarray, size: int, fill: int = 0) -> np.ndarray:
+    """Extend the last two axes to `size`, below and to the right."""
+    if array.shape[-2:] == (size, size):
+        return array
+    padding = [(0, 0)] * (array.ndim - 2) + [(0, size - side) for side in array.shape[-2:]]
+    return np.pad(array, padding, constant_values=fill)
+
+
+def covered_by(window: Window, shape: Shape, target_shape: Shape) -> Window:
+    """The pixels at `target_shape` for which `nearest` reads this window."""
+    (top, bottom), (left, right) = (
+        [-((size - 2 * target * edge) // (2 * size)) for edge in (run.start, run.stop)]
+        for run, size, target in zip(window.slices, shape, target_shape, strict=True)
+    )
+    return Window(top, left, bottom - top, right - left)

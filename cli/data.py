@@ -1,0 +1,69 @@
+"""priorsam data …"""
+
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Exit, Option, Typer
+
+from priorsam.cli import options
+from priorsam.cli.console import percent, print_table, reporting
+
+app = Typer(help="Describe and check imagery and labels.", no_args_is_help=True)
+
+
+@app.command()
+def init(
+    images: Annotated[str, Argument(help="A raster, or a folder of them.")],
+    out: Annotated[Path, Option(metavar="M.toml", help="The manifest to write.")],
+    labels: Annotated[str | None, Argument(help="A raster, a vector file, or a folder of either.")] = None,
+) -> None:
+    """Draft a manifest: pair the files, find the classes, and propose splits."""
+    from priorsam.pipeline.drafting.draft import draft_manifest
+
+    with reporting() as progress:
+        draft_manifest(images, labels, out, progress=progress)
+    print(out)
+    print(
+        "Next:",
+        shlex.join(
+            [
+                "priorsam",
+                *(("data", "check", str(out)) if labels else ("priors", "build", str(out), "--out", "priors.zarr")),
+            ]
+        ),
+        file=sys.stderr,
+    )
+
+
+@app.command()
+def check(
+    manifest: options.Manifest,
+    root: options.Root = None,
+    out: Annotated[
+        Path | None, Option(metavar="P.png", help="The contact sheet.", show_default="NAME.check.png")
+    ] = None,
+) -> None:
+    """Report class shares and every fault, and draw labels over images."""
+    from priorsam.pipeline.scenes.check import check_data
+
+    with reporting() as progress:
+        report = check_data(manifest, root=root, sheet=out or f"{Path(manifest).stem}.check.png", progress=progress)
+    splits = report.splits.values()
+    totals = [sum(split.pixels.values()) + split.ignored for split in splits]
+    counts = [(name, [split.pixels[name] for split in splits]) for name in next((split.pixels for split in splits), {})]
+    counts.append(("(ignored)", [split.ignored for split in splits]))
+    rows = [
+        (name, *(percent(n / total if total else None) for n, total in zip(row, totals, strict=True)))
+        for name, row in counts
+    ]
+    rows += [
+        ("(scenes)", *(f"{split.scenes:,}" for split in splits)),
+        ("(megapixels)", *(f"{total / 1e6:,.1f}" for total in totals)),
+    ]
+    print_table("Shares of the pixels", ("class", *report.splits), rows)
+    if report.sheet:
+        print(f"Contact sheet: {report.sheet}")
+    print(*(f"Fault: {fault}" for fault in report.faults) if report.faults else ["No faults."], sep="\n")
+    raise Exit(1 if report.faults else 0)

@@ -1,0 +1,107 @@
+"""The demo's stages. They are the same calls that the commands make."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from affine import Affine
+
+from priorsam.model.demo.town import CLASSES, draw_town
+from priorsam.model.inference.predict import predict
+from priorsam.model.inference.predictor import MapOptions
+from priorsam.model.scoring.evaluate import Evaluation, evaluate
+from priorsam.model.training.train import train
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import Location, replacing, write_bytes
+from priorsam.pipeline.outputs import claim, stamp
+from priorsam.pipeline.pictures import boundary_picture, class_palette, object_picture, save_panels, scene_picture
+from priorsam.pipeline.priors.build import BuildOptions, build_priors
+from priorsam.pipeline.priors.lookup import require_priors
+from priorsam.pipeline.progress import Progress, log, silent
+from priorsam.pipeline.scenes.labels import open_labels
+from priorsam.pipeline.scenes.raster import Raster, open_dataset
+from priorsam.pipeline.scenes.source import open_manifest
+
+DISTRICTS = {"train": (512, 1024), "test": (512, 512)}
+PIXEL, CRS = 0.3, "EPSG:32632"
+TRAINING = {"backbone": "resnet18.a1_in1k", "width": 48, "crop": 128, "steps": 120, "learning_rate": 3e-3}
+
+
+@dataclass(frozen=True)
+class Demo:
+    scores: Evaluation
+    picture: Path
+    map: Path
+
+
+def run_demo(
+    out: Location = "priorsam-demo", *, options: BuildOptions | None = None, progress: Progress = silent
+) -> Demo:
+    """Draw a town into `out`, then build priors, train, score and map. A second call continues the first."""
+    folder, options = Path(out), options or BuildOptions()
+    manifest, store, run = folder / "town.toml", folder / "priors.zarr", folder / "run"
+    if not manifest.exists() and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+        raise PriorsamError(f"{folder} exists and is not a demo. Choose a new or empty folder.")
+    log.info("1/4 Drawing a town. It is synthetic, so its scores say nothing about real imagery.")
+    _write_town(manifest)
+    log.info("2/4 Building priors with SAM ViT-B.")
+    build_priors(manifest, store, options=options, progress=progress)
+    log.info("3/4 Training a small network.")
+    train(manifest, run, priors=store, cache=folder / "staged", device=options.device, progress=progress, **TRAINING)
+    log.info("4/4 Mapping a district that it has not seen.")
+    how = MapOptions(priors=store, build=options)
+    scores = evaluate(run, manifest, options=how, progress=progress)
+    [map_file] = predict(run, manifest, folder / "map.tif", options=how, progress=progress)
+    _draw(folder / "demo.png", manifest, store, map_file)
+    return Demo(scores, folder / "demo.png", map_file)
+
+
+def _write_town(manifest: Path) -> None:
+    lines = [
+        f"# A synthetic town, drawn by `priorsam demo`. {stamp()}",
+        'name = "synthetic town"',
+        "",
+        "[priors]",
+        'model = "vit_b"',
+    ]
+    for value, (name, colour) in enumerate(CLASSES.items()):
+        lines += ["", "[[classes]]", f'name = "{name}"', f'color = "{colour}"', f"value = {value}"]
+    for split in DISTRICTS:
+        lines += ["", "[[scenes]]", f'split = "{split}"', f'image = "{split}.tif"', f'label = "{split}-labels.tif"']
+    if not claim(manifest, stamp()):
+        write_bytes(str(manifest), "\n".join([*lines, ""]).encode())
+
+    for seed, (split, (height, width)) in enumerate(DISTRICTS.items()):
+        image, labels = draw_town(height, width, seed)
+        place = {
+            "crs": CRS,
+            "transform": Affine(PIXEL, 0, 500_000, 0, -PIXEL, 5_400_000 - 1000 * seed),
+            "height": height,
+            "width": width,
+        }
+        for path, bands in (
+            (manifest.with_name(f"{split}.tif"), image),
+            (manifest.with_name(f"{split}-labels.tif"), labels[np.newaxis]),
+        ):
+            if not path.exists():
+                with (
+                    replacing(path) as partial,
+                    open_dataset(str(partial), "w", driver="GTiff", count=len(bands), dtype="uint8", **place) as file,
+                ):
+                    file.write(bands)
+
+
+def _draw(path: Path, manifest: Path, store: Path, map_file: Path) -> None:
+    source, contents = open_manifest(manifest)
+    [scene] = source.split("test")
+    _, [priors] = require_priors(source, [scene], store)
+    window, picture = scene_picture(scene)
+    (sgo, sgb), palette = priors.read(window), class_palette(contents.classes)
+    panels = [
+        ("image (synthetic)", picture),
+        ("SGO: objects", object_picture(sgo)),
+        ("SGB: boundaries", boundary_picture(sgb)),
+        ("prediction", palette[Raster(map_file.as_posix()).read(window)[0]]),
+        ("truth", palette[open_labels(scene, contents).read(window)]),
+    ]
+    save_panels(path, panels, len(panels), contents.classes)

@@ -1,0 +1,43 @@
+"""A run as one ONNX file."""
+
+import importlib.util
+import json
+from pathlib import Path
+
+import torch
+
+from priorsam.model.run import Run
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import Location, replacing
+from priorsam.pipeline.outputs import claim, stamp
+
+
+def export_onnx(run: Location, out: Location) -> None:
+    """Inputs `image` (float32, in the file's units) and, if the run uses priors, `sgo` and `sgb` (int32). Output `logits`."""
+    opened, path = Run.open(run), Path(out)
+    if importlib.util.find_spec("onnxscript") is None:
+        raise PriorsamError("Exporting needs two more packages: `pip install onnx onnxscript`.")
+    made_from, record = stamp(opened.identity), opened.record
+    if claim(path, made_from):
+        return
+
+    size = record.architecture.size
+    inputs = {"image": torch.zeros(2, record.architecture.bands, size, size)}
+    if record.priors:
+        inputs |= {name: torch.zeros(2, size, size, dtype=torch.int32) for name in ("sgo", "sgb")}
+    batch = torch.export.Dim("batch")
+    program = torch.onnx.export(
+        opened.network(),
+        tuple(inputs.values()),
+        input_names=list(inputs),
+        output_names=["logits"],
+        dynamic_shapes=[{0: batch}] * len(inputs),
+        verbose=False,
+    )
+    assert program is not None
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with this machine's paths
+    facts = {"classes": [land.name for land in record.classes], "imagery": record.imagery.model_dump()}
+    program.model.metadata_props.update(priorsam=made_from, **{key: json.dumps(value) for key, value in facts.items()})
+    with replacing(path) as partial:
+        program.save(partial, external_data=False)

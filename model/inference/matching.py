@@ -1,0 +1,72 @@
+"""Making new imagery look like a run's training imagery, or saying why it cannot."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from priorsam.model.run import ImageryRecord, RunRecord
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.progress import log
+from priorsam.pipeline.scenes.bands import matching, require_like
+from priorsam.pipeline.scenes.imagery import Imagery
+from priorsam.pipeline.scenes.scene import Scene
+
+SIZE_TOLERANCE = 1.1  # a network does not notice less
+MAX_ENLARGEMENT = 8
+MAX_RANGE_RATIO = 8  # between seasons brightness may double or treble. Between units it changes sixteenfold or more
+
+
+@dataclass(frozen=True)
+class MatchedScene:
+    native: Scene
+    """On the file's own grid, where the map is written."""
+    working: Scene
+    """At the run's resolution, where SAM and the network look."""
+    bands: list[int]
+
+
+def match_scene(scene: Scene, run: RunRecord) -> MatchedScene:
+    native = replace(scene, resolution=None)
+    imagery, trained = native.imagery, run.imagery
+    imagery.raster.check_whole()
+    require_like(imagery, trained.dtype)
+    bands = matching(imagery, trained.tags, trained.bands)
+    if run.priors and (seen := run.priors.settings.bands) and tuple(matching(imagery, trained.tags, seen)) != seen:
+        raise PriorsamError(
+            f"{imagery.raster.label} must keep its bands in the training imagery's order, since SAM was given --bands."
+        )
+    _require_range(imagery, bands, trained)
+    resolution = _resolution(imagery, trained)
+    return MatchedScene(native, native if resolution is None else replace(scene, resolution=resolution), bands)
+
+
+def _require_range(imagery: Imagery, bands: list[int], trained: ImageryRecord) -> None:
+    if imagery.dtype == np.uint8 or not (sample := imagery.sample(bands)).any():
+        return
+    ours = np.sqrt(np.square(sample, dtype=np.float64).mean(1))
+    theirs = np.hypot(trained.mean, trained.std)
+    if not 1 / MAX_RANGE_RATIO < np.median(ours / theirs) < MAX_RANGE_RATIO:
+        raise PriorsamError(
+            f"{imagery.raster.label} has values around {np.median(ours):.3g}, but the training imagery's are around "
+            f"{np.median(theirs):.3g}. Scale it to the same units."
+        )
+
+
+def _resolution(imagery: Imagery, trained: ImageryRecord) -> float | None:
+    size, label = imagery.grid.pixel_size, imagery.raster.label
+    if trained.pixel_sizes is None:
+        return None
+    smallest, median, largest = trained.pixel_sizes
+    if size is None:
+        log.info("%s has no pixel size, so it is taken to have the run's %.3g m.", label, median)
+        return None
+    if max(size) > MAX_ENLARGEMENT * largest:
+        raise PriorsamError(
+            f"{label} has {max(size):.3g} m pixels, too coarse for a run trained at {median:.3g} m. Check its CRS, or train on such imagery."
+        )
+    if trained.resolution is not None:
+        return trained.resolution
+    if smallest / SIZE_TOLERANCE <= min(size) and max(size) <= largest * SIZE_TOLERANCE:
+        return None
+    log.info("%s is resampled from %.3g m to the run's %.3g m.", label, np.mean(size), median)
+    return median

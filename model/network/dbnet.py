@@ -1,0 +1,48 @@
+"""PriorSAM-DBNet: an image branch and a prior branch, fused at four scales."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+from priorsam.model.network.acmf import Fusion, FusionKind
+from priorsam.model.network.adapter import CHANNELS, PriorBranch
+from priorsam.model.network.decoder import Decoder
+from priorsam.model.network.encoder import STRIDES, SWIN_S, SWIN_WINDOW, Encoder
+
+
+@dataclass(frozen=True)
+class Architecture:
+    classes: int
+    bands: int = 3
+    backbone: str = SWIN_S
+    fusion: FusionKind = "acmf"
+    ssp: Literal["shared", "independent"] = "shared"
+    width: int = 256
+    size: int = 256  # of the input. A Swin's windows are laid out for one size
+    swin_window: int = SWIN_WINDOW
+
+
+class PriorSamDBNet(nn.Module):
+    mean: Tensor
+    std: Tensor
+
+    def __init__(self, architecture: Architecture, pretrained: bool = False) -> None:
+        super().__init__()
+        a = architecture
+        self.register_buffer("mean", torch.zeros(a.bands))
+        self.register_buffer("std", torch.ones(a.bands))
+        self.encoder = Encoder(a.backbone, a.bands, a.size, a.swin_window, pretrained)
+        self.priors = None if a.fusion == "none" else PriorBranch(STRIDES, shared=a.ssp == "shared")
+        self.fusions = nn.ModuleList(
+            Fusion(a.fusion, channels, CHANNELS, a.width) for channels in self.encoder.channels
+        )
+        self.decoder = Decoder(a.width, a.classes)
+
+    def forward(self, image: Tensor, sgo: Tensor | None = None, sgb: Tensor | None = None) -> Tensor:
+        """Logits for a (batch, bands, size, size) image in its file's units, and (batch, size, size) priors."""
+        image = (image - self.mean[:, None, None]) / self.std[:, None, None]
+        maps = self.encoder(image.contiguous(memory_format=torch.channels_last))
+        priors = [None] * len(maps) if self.priors is None else self.priors(sgo, sgb)
+        return self.decoder([fuse(st, sp) for fuse, st, sp in zip(self.fusions, maps, priors, strict=True)])

@@ -1,0 +1,42 @@
+"""The decoder of the paper's section 3.4: from the coarsest fused map up, gated in space and by channel."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from priorsam.model.network.acmf import GatePlane
+
+
+def _convolution(width: int, dilation: int = 1) -> nn.Module:
+    conv = nn.Conv2d(width, width, 3, padding=dilation, dilation=dilation, bias=False)
+    return nn.Sequential(conv, nn.BatchNorm2d(width), nn.ReLU(inplace=True))
+
+
+class Level(nn.Module):
+    def __init__(self, width: int, rates: tuple[int, ...]) -> None:
+        super().__init__()
+        self.context = nn.ModuleList(_convolution(width, rate) for rate in rates)
+        self.enlarge = nn.ConvTranspose2d(width, width, 2, stride=2)
+        self.refine = _convolution(width)
+
+    def upsample(self, x: Tensor) -> Tensor:
+        first, *others = (branch(x) for branch in self.context)
+        return self.enlarge(sum(others, first))
+
+
+class Decoder(nn.Module):
+    def __init__(self, width: int, classes: int) -> None:
+        super().__init__()
+        self.levels = nn.ModuleList([Level(width, (6, 12)), Level(width, (2,)), Level(width, (2,))])
+        self.spatial_gate = GatePlane(2 * width, 3)
+        self.channel_gate = nn.Conv2d(2 * width, width, 1)
+        self.head = nn.Conv2d(width, classes, 3, padding=1)
+
+    def forward(self, fused: list[Tensor]) -> Tensor:
+        """Fused maps, finest first, to logits at four times the finest."""
+        x = fused[-1]
+        for level, finer in zip(self.levels, reversed(fused[:-1]), strict=True):
+            up = level.upsample(x)
+            means = torch.cat([part.mean((2, 3), keepdim=True) for part in (up, finer)], 1)
+            x = level.refine((up + finer) * self.spatial_gate(up, finer) * self.channel_gate(means).sigmoid())
+        return F.interpolate(self.head(x).float(), scale_factor=4, mode="bilinear")

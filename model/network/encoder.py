@@ -1,0 +1,31 @@
+"""The main encoder: a timm backbone with maps at strides 4, 8, 16 and 32."""
+
+import timm
+from torch import Tensor, nn
+
+STRIDES = (4, 8, 16, 32)
+SWIN_S = "swin_small_patch4_window7_224.ms_in22k_ft_in1k"
+# Window 7 would pad every map of a 256 px crop, cost a quarter more, and let opposite edges attend to each other.
+SWIN_WINDOW = 8
+
+
+class Encoder(nn.Module):
+    def __init__(self, backbone: str, bands: int, size: int, swin_window: int, pretrained: bool) -> None:
+        super().__init__()
+        options: dict = {"features_only": True, "in_chans": bands}
+        if backbone.startswith("swin"):
+            options |= {"img_size": size, "window_size": swin_window}
+        elif getattr(timm.get_pretrained_cfg(backbone), "fixed_input_size", False):
+            options |= {"img_size": size}
+        self.backbone = timm.create_model(backbone, pretrained=pretrained, **options)
+
+        strides, channels = self.backbone.feature_info.reduction(), self.backbone.feature_info.channels()
+        if not set(STRIDES) <= set(strides):
+            raise ValueError(f"its maps are at strides {strides}, not {list(STRIDES)}")
+        self.levels = [strides.index(stride) for stride in STRIDES]
+        self.channels = [channels[level] for level in self.levels]
+        self.channels_last = getattr(self.backbone, "output_fmt", None) == "NHWC"
+
+    def forward(self, image: Tensor) -> list[Tensor]:
+        maps = self.backbone(image)
+        return [maps[level].permute(0, 3, 1, 2) if self.channels_last else maps[level] for level in self.levels]

@@ -1,0 +1,106 @@
+"""The run folder's format. docs/training.md lists its files."""
+
+import json
+from pathlib import Path
+from typing import Self
+
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
+from priorsam.model.settings import TrainSettings
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import Location, content_hash, digest, replacing, write_bytes
+from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.scenes.ground import Ground
+from priorsam.pipeline.scenes.manifest import LandClass
+from priorsam.pipeline.settings import Settings
+
+FORMAT_VERSION = 1
+RECORD, WEIGHTS = "run.json", "weights.safetensors"
+
+
+class ImageryRecord(Settings):
+    """What the training imagery was like, so that new imagery can be made to match or be refused."""
+
+    tags: dict[int, str]
+    bands: tuple[int, ...]
+    dtype: str
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    resolution: float | None
+    """The manifest's, if it resampled the scenes."""
+    pixel_sizes: tuple[float, float, float] | None
+    """The smallest, median and largest, in metres on the ground."""
+
+
+class PriorRecord(Settings):
+    settings: PriorSettings
+    weights: str
+    store: str
+    """Where training read its priors. Scenes found there are not built again."""
+
+
+class RunRecord(Settings):
+    version: int = FORMAT_VERSION
+    settings: TrainSettings
+    architecture: Architecture
+    classes: tuple[LandClass, ...]
+    imagery: ImageryRecord
+    priors: PriorRecord | None
+    data: dict[str, str]
+    """For each training and validation scene, a hash of its imagery, labels and area."""
+    initial_weights: str | None
+    seen: tuple[Ground, ...]
+    """The ground that trained and selected these weights, or the weights that they started from."""
+    versions: dict[str, str]
+
+
+class Run:
+    def __init__(self, folder: Location, record: RunRecord) -> None:
+        self.folder, self.record = Path(folder), record
+
+    @classmethod
+    def open(cls, folder: Location) -> Self:
+        path = Path(folder, RECORD)
+        try:
+            values = json.loads(path.read_bytes())
+            version = values["version"]
+        except (FileNotFoundError, NotADirectoryError, ValueError, KeyError, TypeError) as error:
+            raise PriorsamError(
+                f"{folder} is not a run: it has no valid {RECORD}. `priorsam train` makes one."
+            ) from error
+        if version > FORMAT_VERSION:
+            raise PriorsamError(f"{folder} has format {version}, from a newer priorsam. Upgrade priorsam.")
+        return cls(folder, RunRecord.parse(values, path))
+
+    def save_record(self) -> None:
+        write_bytes(str(self.folder / RECORD), self.record.model_dump_json(indent=1).encode())
+
+    def save_weights(self, network: PriorSamDBNet) -> None:
+        with replacing(self.folder / WEIGHTS) as partial:
+            save_file({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, partial)
+
+    @property
+    def identity(self) -> str:
+        """Changes whenever the best weights do."""
+        return digest([content_hash(str(self._weights_file.absolute()))])
+
+    def weights(self) -> dict[str, Tensor]:
+        try:
+            return load_file(self._weights_file)
+        except SafetensorError as error:
+            raise PriorsamError(f"{self._weights_file} is damaged or cut short. Copy it again.") from error
+
+    def network(self) -> PriorSamDBNet:
+        """With the best weights so far, ready to predict."""
+        network = PriorSamDBNet(self.record.architecture)
+        network.load_state_dict(self.weights())
+        return network.eval()
+
+    @property
+    def _weights_file(self) -> Path:
+        if not (path := self.folder / WEIGHTS).exists():
+            raise PriorsamError(f"{self.folder} has no weights yet. Run its `priorsam train` command again.")
+        return path

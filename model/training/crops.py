@@ -1,0 +1,128 @@
+"""Crops of image, label and priors, as torch datasets."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from priorsam.model.training.cells import Cell
+from priorsam.model.training.staging import StagedScene
+from priorsam.pipeline.priors.arrays import ScenePriors
+from priorsam.pipeline.scenes.manifest import IGNORE
+from priorsam.pipeline.scenes.tiles import Tiling, Window, pad_to
+
+PLACEMENT_TRIES = 8
+
+
+class Crop(NamedTuple):
+    image: Tensor
+    """(bands, size, size) float32 in the file's units. The training mean where there is no imagery."""
+    label: Tensor
+    """int64 class numbers, and 255 where there is no label."""
+    sgo: Tensor
+    """int32 object ids from 1, local to the crop."""
+    sgb: Tensor
+    """bool."""
+
+    def to(self, device: torch.device) -> "Crop":
+        return Crop(*(part.to(device, non_blocking=True) for part in self))
+
+
+@dataclass(frozen=True)
+class CropReader:
+    staged: Sequence[StagedScene]
+    priors: Sequence[ScenePriors] | None
+    mean: np.ndarray
+    size: int
+
+    def read(self, scene: int, window: Window) -> list[np.ndarray]:
+        """Image, label, SGO, SGB and validity, padded where the window overhangs the scene."""
+        window = window.clipped(self.staged[scene].shape)
+        pixels, label, valid = self.staged[scene].read(window)
+        if self.priors is None or not valid.any():
+            sgo, sgb = np.zeros(window.shape, np.int32), np.zeros(window.shape, bool)
+        else:
+            sgo, sgb = self.priors[scene].read(window)
+        parts = (pixels.astype(np.float32), 0), (label, IGNORE), (sgo * valid, 0), (sgb & valid, 0), (valid, 0)
+        return [pad_to(part, self.size, fill) for part, fill in parts]
+
+    def finish(self, image: np.ndarray, label: np.ndarray, sgo: np.ndarray, sgb: np.ndarray, valid: np.ndarray) -> Crop:
+        image = image if valid.all() else np.where(valid, image, self.mean[:, None, None])
+        return Crop(*(torch.from_numpy(part.copy()) for part in (image, label.astype(np.int64), sgo, sgb)))
+
+
+class TrainingCrops(Dataset[Crop]):
+    """Random crops, flipped, turned and jittered. Crop i depends only on the seed and i, and any i may be asked for."""
+
+    def __init__(self, reader: CropReader, cells: list[Cell], excluded: list[Cell], seed: int, jitter: float) -> None:
+        self.reader, self.cells, self.seed, self.jitter = reader, cells, seed, jitter
+        self.excluded = {cell[:3] for cell in excluded}
+        self.running = np.cumsum([cell.labelled for cell in cells])
+
+    def __len__(self) -> int:
+        """One epoch: as many pixels as are labelled."""
+        return max(1, round(self.running[-1] / self.reader.size**2))
+
+    def __iter__(self) -> Iterator[Crop]:
+        return map(self.__getitem__, range(len(self)))
+
+    def __getitem__(self, index: int) -> Crop:
+        rng = np.random.default_rng([self.seed, index])
+        cell = self.cells[np.searchsorted(self.running, rng.integers(self.running[-1]), side="right")]
+        for window in self.placements(cell, rng):
+            parts = self.reader.read(cell.scene, window)
+            if (parts[1] != IGNORE).any():
+                break
+        turns, flip = rng.integers(4), rng.choice([1, -1])
+        image, *rest = (np.rot90(part, turns, (-2, -1))[..., ::flip] for part in parts)
+        return self.reader.finish(self._jittered(image, rng), *rest)
+
+    def placements(self, cell: Cell, rng: np.random.Generator) -> Iterator[Window]:
+        """Windows centred in the cell that touch no excluded ground, and last the cell itself, which never does."""
+        size = self.reader.size
+        tiling = Tiling(self.reader.staged[cell.scene].shape, size)
+        own = tiling.window(cell.row, cell.column)
+        for _ in range(PLACEMENT_TRIES):
+            centre = rng.integers((own.top, own.left), (own.bottom, own.right))
+            top, left = (centre - size // 2).clip(0, np.maximum(np.subtract(tiling.scene_shape, size), 0)).tolist()
+            under = tiling.touched(window := Window(top, left, size, size))
+            if not any(
+                (cell.scene, under.top + y, under.left + x) in self.excluded for y, x in np.ndindex(under.shape)
+            ):
+                yield window
+        yield own
+
+    def _jittered(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+        if not self.jitter:
+            return image
+        brightness, contrast = 1 + self.jitter * rng.uniform(-1, 1, 2)
+        gain = brightness * (1 + self.jitter / 3 * rng.uniform(-1, 1, len(image)))
+        scale, shift = (
+            part.astype(np.float32)[:, None, None]
+            for part in (gain * contrast, gain * (1 - contrast) * self.reader.mean)
+        )
+        return image * scale + shift
+
+
+class ValidationCrops(Dataset[Crop]):
+    """Each cell once. A partial cell is seen in a full window, with only its own pixels labelled."""
+
+    def __init__(self, reader: CropReader, cells: list[Cell]) -> None:
+        self.reader, self.cells = reader, cells
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def __getitem__(self, index: int) -> Crop:
+        scene, row, column, _ = self.cells[index]
+        tiling = Tiling(self.reader.staged[scene].shape, self.reader.size)
+        view = tiling.view(row, column)
+        image, label, *rest = self.reader.read(scene, view)
+        own = tiling.window(row, column).within(view)
+        counted = np.full_like(label, IGNORE)
+        counted[own] = label[own]
+        return self.reader.finish(image, counted, *rest)

@@ -1,0 +1,109 @@
+"""From a manifest to checked, staged datasets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from priorsam.model.run import ImageryRecord, PriorRecord
+from priorsam.model.settings import TrainSettings
+from priorsam.model.training.cells import cells_of, hold_out, keep_fraction
+from priorsam.model.training.crops import CropReader, TrainingCrops, ValidationCrops
+from priorsam.model.training.staging import stage
+from priorsam.pipeline.errors import PriorsamError, raise_all
+from priorsam.pipeline.files import Location, cache_folder, redact
+from priorsam.pipeline.priors.lookup import require_priors
+from priorsam.pipeline.progress import Progress, log, silent, track
+from priorsam.pipeline.scenes.bands import network_bands
+from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
+from priorsam.pipeline.scenes.manifest import LandClass
+from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.scenes.source import open_manifest
+
+
+@dataclass(frozen=True)
+class TrainingData:
+    training: TrainingCrops
+    validation: ValidationCrops
+    classes: tuple[LandClass, ...]
+    class_pixels: np.ndarray
+    imagery: ImageryRecord
+    priors: PriorRecord | None
+    identities: dict[str, str]
+    seen: list[Ground]
+
+
+def load_data(
+    manifest: Location,
+    priors: Location | None = None,
+    settings: TrainSettings | None = None,
+    *,
+    root: Location | None = None,
+    cache: Location | None = None,
+    progress: Progress = silent,
+) -> TrainingData:
+    """Training and validation crops of image, label, SGO and SGB, for `train` or for a network of your own."""
+    settings = settings or TrainSettings()
+    source, contents = open_manifest(manifest, root)
+    training = source.labelled("train")
+    scenes = training + source.labelled("val")
+    if not training:
+        raise PriorsamError(f'{source.label} has no scenes with split = "train".')
+    bands = network_bands([scene.imagery for scene in scenes], contents.bands)
+    everything = scenes + source.split("test")
+    grounds = [ground_of(scene) for scene in track(everything, "Comparing splits", len(everything), progress)]
+    raise_all(leaks(grounds))
+
+    # Labels are checked first: finding a fault in them after hours of SAM would be unkind.
+    staged = stage(
+        scenes, bands, contents, settings.crop, Path(cache) if cache else cache_folder() / "staged", progress
+    )
+    scene_priors, prior_record = None, None
+    if settings.fusion != "none":
+        store, scene_priors = require_priors(source, scenes, priors, progress)
+        prior_record = PriorRecord(settings=store.settings, weights=store.weights, store=redact(store.location))
+
+    cells, held_out = cells_of(staged, range(len(training))), cells_of(staged, range(len(training), len(scenes)))
+    if not cells or (len(scenes) > len(training) and not held_out):
+        raise PriorsamError(
+            f"{source.label} has no labelled pixel in its {'val' if cells else 'train'} split. Run `priorsam data check`."
+        )
+    usable = cells
+    if not held_out:
+        usable, held_out = hold_out(cells, staged)
+        log.info("No val split: %d of %d blocks of the training ground are held out.", len(held_out), len(cells))
+    usable = keep_fraction(usable, staged, settings.fraction)
+
+    count, total, squares = np.sum([scene.moments for scene in staged[: len(training)]], axis=0)
+    mean = total / count
+    std = np.sqrt(np.maximum(squares / count - mean**2, 0))
+    imagery = ImageryRecord(
+        tags=scenes[0].imagery.tags,
+        bands=tuple(bands[0]),
+        dtype=scenes[0].imagery.dtype.name,
+        mean=tuple(mean),
+        std=tuple(np.where(std > 1e-6 * np.abs(mean), std, 1)),  # a constant band must not divide by zero
+        resolution=contents.resolution,
+        pixel_sizes=_pixel_sizes(training),
+    )
+    reader = CropReader(staged, scene_priors, mean.astype(np.float32), settings.crop)
+    identities: dict[str, str] = {}
+    for scene, each in zip(scenes, staged, strict=True):
+        key = f"{scene.split} {scene.name}"
+        identities[key] = identities.get(key, "") + each.identity
+    return TrainingData(
+        TrainingCrops(reader, usable, list(set(cells) - set(usable)), settings.seed, settings.jitter),
+        ValidationCrops(reader, held_out),
+        contents.classes,
+        np.sum([scene.class_pixels for scene in staged[: len(training)]], axis=0),
+        imagery,
+        prior_record,
+        identities,
+        grounds[: len(scenes)],
+    )
+
+
+def _pixel_sizes(scenes: Sequence[Scene]) -> tuple[float, float, float] | None:
+    sizes = [size for scene in scenes if (size := scene.imagery.grid.pixel_size)]
+    return (float(np.min(sizes)), float(np.median(sizes)), float(np.max(sizes))) if sizes else None

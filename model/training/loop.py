@@ -1,0 +1,166 @@
+"""The step loop."""
+
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils.data import DataLoader, Dataset
+
+from priorsam.model.network.dbnet import PriorSamDBNet
+from priorsam.model.run import Run
+from priorsam.model.scoring.metrics import scores_from
+from priorsam.model.training import losses
+from priorsam.model.training.checkpoint import History, load_checkpoint, save_checkpoint
+from priorsam.model.training.crops import Crop
+from priorsam.model.training.data import TrainingData
+from priorsam.model.training.journal import draw_samples, write_journal
+from priorsam.model.training.optimizer import make_optimizer, set_rate
+from priorsam.model.training.team import Team
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.progress import Progress, log
+from priorsam.pipeline.scenes.manifest import IGNORE
+
+MIN_VALIDATION_STEPS = 20  # a tiny epoch would use up the patience before anything is learnt
+CHECKPOINT_SECONDS = 300
+LOSS_NAMES = ("cross_entropy", "object_loss", "boundary_loss")
+
+
+class Trainer:
+    def __init__(
+        self, run: Run, network: PriorSamDBNet, data: TrainingData, team: Team, bf16: bool, compiled: bool
+    ) -> None:
+        self.run, self.data, self.team, self.settings = run, data, team, run.record.settings
+        self.network = network.to(team.device)
+        self.stepper: Any = team.wrap(self.network)
+        if compiled:
+            self.stepper.compile()
+        self.autocast = torch.autocast(team.device.type, torch.bfloat16, enabled=bf16)
+        self.optimizer = make_optimizer(self.network, self.settings)
+        self.class_weights = _class_weights(data.class_pixels, self.settings.class_balance).to(team.device)
+        self.pass_size = self.settings.batch_size // (team.size * self.settings.accumulate)
+
+        self.epoch_steps = len(data.training) / self.settings.batch_size
+        self.steps = self.settings.steps or max(1, round(self.settings.epochs * self.epoch_steps))
+
+    def fit(self, progress: Progress) -> History:
+        history = load_checkpoint(self.run.folder, self.network, self.optimizer)
+        if self.team.leads and not history.step:  # so that weights never stand without a checkpoint
+            save_checkpoint(self.run.folder, self.network, self.optimizer, history)
+        batches = iter(self._loader(self.data.training, self._crop_numbers(history.step)))
+        validate_every, saved = max(round(self.epoch_steps), MIN_VALIDATION_STEPS), time.monotonic()
+        progress("Training", history.step, self.steps)
+        while history.step < self.steps and len(history.rows) - history.best <= self.settings.patience:
+            history.pending_losses.append(self._step(history.step, batches))
+            history.step += 1
+            validates = history.step % validate_every == 0 or history.step == self.steps
+            if validates:
+                self._review(history)
+            if self.team.leads and (validates or time.monotonic() - saved > CHECKPOINT_SECONDS):
+                save_checkpoint(self.run.folder, self.network, self.optimizer, history)
+                saved = time.monotonic()
+            progress("Training", history.step, self.steps)
+        if history.step < self.steps:
+            log.info("Stopped early: no better in %d validations.", self.settings.patience)
+        return history
+
+    def _step(self, step: int, batches: Iterator[Crop]) -> list[float]:
+        settings = self.settings
+        torch.manual_seed(int(np.random.SeedSequence([settings.seed, step, self.team.rank]).generate_state(1)[0]))
+        set_rate(self.optimizer, settings, step, self.steps)
+        self.network.train()
+        self.optimizer.zero_grad()
+        sums = torch.zeros(len(LOSS_NAMES), device=self.team.device)
+        for remaining in reversed(range(settings.accumulate)):
+            with self.stepper.no_sync() if remaining and self.team.size > 1 else nullcontext():
+                terms = self._losses(next(batches).to(self.team.device)) / settings.accumulate
+                (terms[0] + settings.object_loss * terms[1] + settings.boundary_loss * terms[2]).backward()
+            sums += terms.detach()
+
+        norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), settings.clip or float("inf"))
+        *means, norm = (self.team.total(torch.cat([sums, norm[None]])) / self.team.size).tolist()
+        self._require_finite([*means, norm], step + 1)
+        self.optimizer.step()
+        return means
+
+    def _losses(self, crop: Crop) -> Tensor:
+        shown = torch.rand(len(crop.image), 1, 1, device=crop.image.device) >= self.settings.prior_dropout
+        with self.autocast:
+            logits = self.stepper(crop.image, crop.sgo * shown, crop.sgb & shown)
+        entropy = losses.cross_entropy(logits, crop.label, self.class_weights)
+        if self.network.priors is None:
+            return F.pad(entropy[None], (0, 2))
+        arguments = logits.softmax(1), crop.sgo, crop.sgb
+        return torch.stack([entropy, losses.object_loss(*arguments), losses.boundary_loss(*arguments)])
+
+    def _review(self, history: History) -> None:
+        """Validate, and keep the weights if they are the best so far."""
+        row = {"step": history.step, "epoch": history.step / self.epoch_steps}
+        row |= dict(zip(LOSS_NAMES, np.mean(history.pending_losses, axis=0).tolist(), strict=True)) | self.validate()
+        self._require_finite([row["val_loss"]], history.step)
+        history.rows.append(row)
+        history.pending_losses = []
+        merits = [row["val_miou"] if self.settings.select == "miou" else -row["val_loss"] for row in history.rows]
+        history.best = int(np.argmax(merits))
+        if not self.team.leads:
+            return
+        if improved := history.best == len(merits) - 1:
+            self.run.save_weights(self.network)
+            draw_samples(self.run, self.data.validation, lambda crop: self._logits(crop.to(self.team.device)))
+        write_journal(self.run.folder, history.rows)
+        figures = f"loss {row['cross_entropy']:.3f}, validation loss {row['val_loss']:.3f}, mIoU {row['val_miou']:.3f}"
+        log.info("Step %d of %d: %s%s", history.step, self.steps, figures, " (best)" if improved else "")
+
+    def validate(self) -> dict[str, float]:
+        """Each crop is scored by one process. None is repeated to even out the shares."""
+        self.team.share_statistics(self.network)
+        classes, device = len(self.data.classes), self.team.device
+        confusion, entropy = torch.zeros(classes**2, dtype=torch.long, device=device), torch.zeros((), device=device)
+        for crop in self._loader(
+            self.data.validation, range(self.team.rank, len(self.data.validation), self.team.size)
+        ):
+            crop = crop.to(device)
+            logits = self._logits(crop)
+            entropy += F.cross_entropy(logits, crop.label, ignore_index=IGNORE, reduction="sum")
+            confusion += (crop.label * classes + logits.argmax(1))[crop.label != IGNORE].bincount(minlength=classes**2)
+        matrix = self.team.total(confusion).view(classes, classes).cpu().numpy()
+        scores = scores_from(matrix, self.data.classes)
+        return {
+            "val_loss": self.team.total(entropy).item() / int(matrix.sum()),
+            "val_miou": scores.miou,
+            "val_oa": scores.oa,
+        }
+
+    @torch.no_grad()
+    def _logits(self, crop: Crop) -> Tensor:
+        with self.autocast:
+            return self.network.eval()(crop.image, crop.sgo, crop.sgb)
+
+    def _crop_numbers(self, first_step: int) -> range:
+        size = self.settings.batch_size
+        return range(first_step * size + self.team.rank, self.steps * size, self.team.size)
+
+    def _loader(self, crops: Dataset[Crop], numbers: Iterable[int]) -> DataLoader[Crop]:
+        on_gpu = self.team.device.type == "cuda"
+        # Elsewhere a step takes far longer than its crops, and workers would only compete for the cores.
+        workers = min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) if on_gpu else 0
+        return DataLoader(crops, self.pass_size, sampler=numbers, num_workers=workers, pin_memory=on_gpu)
+
+    def _require_finite(self, figures: list[float], step: int) -> None:
+        if not np.isfinite(figures).all():
+            raise PriorsamError(
+                f"The loss is not finite at step {step}. {self.run.folder} keeps its last good checkpoint. "
+                "Train a new run with a lower --learning-rate."
+            )
+
+
+def _class_weights(pixels: np.ndarray, balance: float) -> Tensor:
+    """They average 1 over the pixels. Classes rarer than 1% get no more weight than that."""
+    shares = pixels / pixels.sum()
+    weights = np.maximum(shares, 0.01) ** -balance
+    return torch.tensor(weights / (weights @ shares), dtype=torch.float32)

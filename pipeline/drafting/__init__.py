@@ -1,0 +1,1 @@
+"""Drafting a manifest from the files that a user has."""

@@ -1,0 +1,96 @@
+"""Everything that is wrong with a manifest's data, in one pass."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from priorsam.pipeline.errors import attempt_all
+from priorsam.pipeline.files import Location
+from priorsam.pipeline.pictures import claim_picture, class_palette, save_panels, scene_picture
+from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.progress import Progress, silent, track
+from priorsam.pipeline.scenes.bands import network_bands, sam_bands
+from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
+from priorsam.pipeline.scenes.labels import Labels, count_classes, open_labels, stray_labels
+from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
+from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.scenes.source import open_manifest
+
+SHEET_SCENES, SHEET_COLUMNS = 12, 4
+
+
+@dataclass(frozen=True)
+class SplitSummary:
+    scenes: int
+    pixels: dict[str, int]
+    """By class name."""
+    ignored: int
+
+
+@dataclass(frozen=True)
+class DataReport:
+    splits: dict[str, SplitSummary]
+    faults: list[str]
+    sheet: Path | None
+
+
+def check_data(
+    manifest: Location, *, root: Location | None = None, sheet: Location | None = None, progress: Progress = silent
+) -> DataReport:
+    """Read every image and label. `sheet` is a PNG to draw labels over images in."""
+    if sheet:
+        claim_picture(Path(sheet))
+    source, contents = open_manifest(manifest, root, strict=False)
+    faults = [*source.image_faults, *(message for _, message in source.label_faults)]
+    priors = attempt_all(
+        lambda values: PriorSettings.parse(values, f"{source.label} [priors]"), [contents.priors], faults
+    )
+    readable: list[Scene] = []
+    labelled: list[tuple[Scene, Labels, np.ndarray]] = []
+
+    def read_image(scene: Scene) -> Ground:
+        scene.imagery.raster.check_whole()
+        sam_bands(scene.imagery, priors[0].bands if priors else None)
+        network_bands([(readable or [scene])[0].imagery, scene.imagery], contents.bands)
+        ground = ground_of(scene)
+        readable.append(scene)
+        return ground
+
+    def read_labels(entry: tuple[Scene, str]) -> Labels:
+        scene, location = entry
+        labels = open_labels(scene, contents, location)
+        counts = count_classes(scene, labels)
+        if location == scene.label:
+            labelled.append((scene, labels, counts))
+        return labels
+
+    grounds = attempt_all(read_image, track(source.scenes, "Reading images", len(source.scenes), progress), faults)
+    files = [(scene, file) for scene in readable for file in dict.fromkeys((scene.label, scene.eval_label)) if file]
+    strays = stray_labels(attempt_all(read_labels, track(files, "Reading labels", len(files), progress), faults))
+    faults += strays + leaks(grounds)
+
+    splits = {}
+    for split in dict.fromkeys(str(scene.split) for scene in source.scenes):
+        counts = sum((counts for scene, _, counts in labelled if scene.split == split), np.zeros(256, np.int64))
+        pixels = {land.name: int(count) for land, count in zip(contents.classes, counts, strict=False)}
+        splits[split] = SplitSummary(len(source.split(split)), pixels, int(counts[IGNORE]))
+    if not faults:
+        empty = [split for split, summary in splits.items() if split != "predict" and not any(summary.pixels.values())]
+        faults += [f"{source.label} has no labelled pixel in its {split} split." for split in empty]
+    drawn = Path(sheet) if sheet and labelled else None
+    if drawn:
+        _draw_sheet(drawn, labelled, contents)
+    return DataReport(splits, list(dict.fromkeys(faults)), drawn)
+
+
+def _draw_sheet(path: Path, labelled: list[tuple[Scene, Labels, np.ndarray]], manifest: Manifest) -> None:
+    palette, panels = class_palette(manifest.classes), []
+    for i in np.unique(np.linspace(0, len(labelled) - 1, SHEET_SCENES).round().astype(int)):
+        scene, labels, _ = labelled[i]
+        window, picture = scene_picture(scene)
+        classes = labels.read(window)
+        tinted = (classes != IGNORE) & scene.valid(window)
+        picture[tinted] = 0.55 * picture[tinted] + 0.45 * palette[classes[tinted]]
+        panels.append((f"{scene.name} ({scene.split})", picture))
+    save_panels(path, panels, min(SHEET_COLUMNS, len(panels)), manifest.classes)
