@@ -106,10 +106,12 @@ def status(
                 ("-", "-") if scene.objects is None else (f"{about}{scene.objects:,}", about + percent(scene.coverage))
             )
             rows.append((name, scene.tiles_done, scene.tiles_total - scene.tiles_done, *figures))
-        title = f"{result.tiles_done:,} of {result.tiles_total:,} tiles done ({result.settings['model']}, {result.settings['tile']} px)"
+        made = "{model}, {tile} px".format(**result.settings)
+        title = f"{result.tiles_done:,} of {result.tiles_total:,} tiles done ({made})"
         print_table(title, ("scene", "done", "missing", "objects", "coverage"), rows)
         if result.tiles_damaged:
-            print(f"Dropped {result.tiles_damaged:,} damaged tiles. The next build makes them again.")
+            remedy = "They are dropped, and the next build makes them again" if verify else "Run this with --verify"
+            print(f"{result.tiles_damaged:,} tiles are damaged. {remedy}.")
     raise Exit(1 if result.tiles_damaged else 0)
 
 

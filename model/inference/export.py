@@ -13,7 +13,7 @@ from priorsam.pipeline.outputs import claim, stamp
 
 
 def export_onnx(run: Location, out: Location) -> None:
-    """Inputs `image` (float32, in the file's units) and, if the run uses priors, `sgo` and `sgb` (int32). Output `logits`."""
+    """From `image` (float32, in the file's units) and, if the run uses priors, `sgo` and `sgb` (int32) to `logits`."""
     opened, path = Run.open(run), Path(out)
     if importlib.util.find_spec("onnxscript") is None:
         raise PriorsamError("Exporting needs two more packages: `pip install onnx onnxscript`.")

@@ -62,7 +62,8 @@ def _resolution(imagery: Imagery, trained: ImageryRecord) -> float | None:
         return None
     if max(size) > MAX_ENLARGEMENT * largest:
         raise PriorsamError(
-            f"{label} has {max(size):.3g} m pixels, too coarse for a run trained at {median:.3g} m. Check its CRS, or train on such imagery."
+            f"{label} has {max(size):.3g} m pixels, too coarse for a run trained at {median:.3g} m. "
+            "Check its CRS, or train on such imagery."
         )
     if trained.resolution is not None:
         return trained.resolution

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 
 import numpy as np
@@ -33,13 +33,13 @@ PIECE = 2048  # of the input's grid at a time, which may be far finer than the r
 @dataclass(frozen=True)
 class MapOptions:
     priors: Location | None = None
-    """A store to read priors from and build them into. By default the training store is read, and the run's folder keeps the rest."""
+    """A store to read priors from and build them into. By default new ones are kept in the run's folder."""
     use_priors: bool = True
     tta: bool = False
     """Average over the eight flips and turns."""
     overlap: float = 0.25
     """Of neighbouring windows. 0.5 is a little smoother, at more than twice the cost."""
-    build: BuildOptions = BuildOptions()
+    build: BuildOptions = field(default_factory=BuildOptions)
     """The device and precision, for SAM and the network, and SAM's checkpoint."""
 
 

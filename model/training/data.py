@@ -67,7 +67,8 @@ def load_data(
     cells, held_out = cells_of(staged, range(len(training))), cells_of(staged, range(len(training), len(scenes)))
     if not cells or (len(scenes) > len(training) and not held_out):
         raise PriorsamError(
-            f"{source.label} has no labelled pixel in its {'val' if cells else 'train'} split. Run `priorsam data check`."
+            f"{source.label} has no labelled pixel in its {'val' if cells else 'train'} split. "
+            "Run `priorsam data check`."
         )
     usable = cells
     if not held_out:

@@ -111,7 +111,8 @@ def _size(scene: Scene, bands: Sequence[int], blocks: np.ndarray) -> int:
 def _check_space(cache: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(cache).free):
         raise PriorsamError(
-            f"Staging needs up to {needed / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} GB free. Give another --cache."
+            f"Staging needs up to {needed / 1e9:,.1f} GB in {cache}, which has {free / 1e9:,.1f} GB free. "
+            "Give another --cache."
         )
 
 

@@ -101,7 +101,8 @@ def vector_classes(scenes: Sequence[Scene]) -> DraftClasses:
             dimensions[value_key(name)].append(dimension)
     if len(dimensions) >= MAX_CLASSES:
         raise PriorsamError(
-            f"{scenes[0].label} has {len(dimensions):,} values of '{label_field}', and the limit is {MAX_CLASSES} classes."
+            f"{scenes[0].label} has {len(dimensions):,} values of '{label_field}', and the limit is {MAX_CLASSES} "
+            "classes."
         )
 
     background = next(name for name in ("background", "uncovered", "no feature") if name not in dimensions)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -129,5 +130,8 @@ def _with_field(path: str, part: str) -> str:
 
 
 def _toml(value: Any) -> str:
-    """JSON's strings, numbers and lists are TOML's too."""
-    return json.dumps(value, ensure_ascii=False)
+    """JSON's values are TOML's too. Control characters go by number, since manifests read `\\n` as part of a path."""
+    numbers = {"b": "u0008", "t": "u0009", "n": "u000a", "f": "u000c", "r": "u000d"}
+    return re.sub(
+        r"\\(.)", lambda escape: "\\" + numbers.get(escape[1], escape[1]), json.dumps(value, ensure_ascii=False)
+    )

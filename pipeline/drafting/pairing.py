@@ -1,9 +1,9 @@
 """Guessing which label file belongs to which image."""
 
-import os
 import re
 from collections import Counter
 from collections.abc import Sequence
+from itertools import takewhile
 from pathlib import PurePosixPath
 
 
@@ -20,13 +20,17 @@ def distinct_parts(files: Sequence[str]) -> list[str]:
     """File names without the words that all of them begin or end with."""
     names = [re.findall(r"\d+|[^\W\d_]+|.", PurePosixPath(file).stem) for file in files]
     shortest = min(map(len, names))
-    start = min(len(os.path.commonprefix(names)), shortest - 1)
-    end = min(len(os.path.commonprefix([name[::-1] for name in names])), shortest - 1 - start)
+    start = min(_shared_start(names), shortest - 1)
+    end = min(_shared_start([name[::-1] for name in names]), shortest - 1 - start)
     return ["".join(name[start : len(name) - end]) for name in names]
 
 
+def _shared_start(sequences: Sequence[Sequence[str]]) -> int:
+    return len(list(takewhile(lambda column: len(set(column)) == 1, zip(*sequences, strict=False))))
+
+
 def _paths(files: Sequence[str]) -> list[str]:
-    shared = len(os.path.commonprefix([PurePosixPath(file).parent.parts for file in files]))
+    shared = _shared_start([PurePosixPath(file).parent.parts for file in files])
     return ["/".join(PurePosixPath(file).with_suffix("").parts[shared:]).lower() for file in files]
 
 

@@ -19,7 +19,7 @@ from priorsam.pipeline.scenes.vectors import is_vector
 
 CUTS = {"train": (0, 0.7), "val": (0.7, 0.85), "test": (0.85, 1)}
 MIN_GROUPS = 6  # with fewer separate places, each is cut in three
-CELL, GAP, RIM = 128, 256, 32  # pixels: around a feature, between features, and past the outermost
+CELL, GAP, RIM = 128, 256, 2  # pixels: around a feature, between features, and past the outermost
 
 
 @dataclass(frozen=True)

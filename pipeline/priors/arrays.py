@@ -73,7 +73,8 @@ class ScenePriors:
         except (RuntimeError, ValueError) as error:
             store = files.redact(self.store)
             raise PriorsamError(
-                f"{store} has a damaged chunk in '{self.name}'. Run `priorsam priors status --verify` on it, then build again."
+                f"{store} has a damaged chunk in '{self.name}'. "
+                "Run `priorsam priors status --verify` on it, then build again."
             ) from error
 
     def read_ids(self, window: Window) -> np.ndarray:

@@ -208,7 +208,8 @@ def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, prog
         progress("Building priors", done + failed, total)
     if failed:
         raise PriorsamError(
-            f"{failed} of {total} tiles failed {ATTEMPTS} times. The rest are kept: run the command again to retry them."
+            f"{failed} of {total} tiles failed {ATTEMPTS} times. The rest are kept: "
+            "run the command again to retry them."
         )
 
 

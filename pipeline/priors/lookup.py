@@ -39,7 +39,8 @@ def require_priors(
     if lacking := [scene for scene, priors in zip(scenes, found, strict=True) if priors is None]:
         changed = bool(plan_priors(lacking, store).stale)
         raise PriorsamError(
-            f"{store.label} lacks priors for {len(lacking)} of {len(scenes)} scenes, such as '{lacking[0].name}'. Complete it with:\n"
+            f"{store.label} lacks priors for {len(lacking)} of {len(scenes)} scenes, such as '{lacking[0].name}'. "
+            "Complete it with:\n"
             f"  {_build_command(source, location, store)}{' --overwrite' if changed else ''}"
         )
     return store, [priors for priors in found if priors]

@@ -68,9 +68,8 @@ def _read_tile(
         if verify:
             priors.read_layer("sgb", window)
     except PriorsamError:
-        if not verify:
-            raise
-        store.discard(record, row, column)
+        if verify:
+            store.discard(record, row, column)
         return None
     return int(np.count_nonzero(areas[1:])), int(areas[1:].sum()), int(areas.sum())
 

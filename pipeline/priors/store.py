@@ -151,7 +151,7 @@ class PriorStore:
         return f"{record.name}/{ARRAYS[-1]}" in self._listing[0]
 
     def clear(self, record: SceneRecord) -> None:
-        """Forget one scene. Its record goes last, so a run that dies here leaves no chunk for new imagery to inherit."""
+        """Forget one scene. Its record goes last, so dying here leaves no chunk for new imagery to inherit."""
         for name in reversed(ARRAYS):
             files.remove(f"{self.location}/{record.name}/{name}/zarr.json")
             files.remove(f"{self.location}/{record.name}/{name}")

@@ -43,7 +43,12 @@ def open_pool(workers: Workers, device: Device) -> Iterator[Pool]:
     gpus = _visible_gpus() if device in ("auto", "cuda") and not workers.scheduler else []
     count = workers.count or (len(gpus) if len(gpus) > 1 else 0)
     if workers.scheduler or count:
-        with _connect(workers.scheduler) if workers.scheduler else _start_local(count, gpus) as client:
+        from distributed.utils import silence_logging_cmgr
+
+        with (
+            silence_logging_cmgr(logging.CRITICAL),  # failures reach the user through the futures, in our words
+            _connect(workers.scheduler) if workers.scheduler else _start_local(count, gpus) as client,
+        ):
             yield _DaskPool(client, workers.wait)
         return
     executor = ThreadPoolExecutor(THREADS)
@@ -129,6 +134,8 @@ def _start_local(count: int, gpus: list[str]) -> Iterator[Any]:
     loopback = {"host": "127.0.0.1", "dashboard": False, "dashboard_address": "127.0.0.1:0"}
     # Dask's automatic memory limit would kill a ViT-H worker on a node with many cores.
     options = {**loopback, "nthreads": THREADS if gpus else 1, "memory_limit": 0, "silence_logs": logging.CRITICAL}
+    # A terminal sends Ctrl-C to the workers too, but stopping them is the driver's job.
+    options["preload"] = ["import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)"]
     nannies = {
         i: {"cls": Nanny, "options": {**options, "env": env}} for i, env in enumerate(worker_environments(count, gpus))
     }

@@ -64,7 +64,8 @@ def matching(imagery: Imagery, tags: Tags, bands: Sequence[int]) -> list[int]:
         comparable = len(ours) == len(theirs) and ours == sorted(ours) and theirs == sorted(theirs)
     if not comparable:
         raise PriorsamError(
-            f"{imagery.raster.label} has the bands ({', '.join(imagery.tags.values())}), but the model needs those of its "
+            f"{imagery.raster.label} has the bands ({', '.join(imagery.tags.values())}), but the model needs those of "
+            "its "
             f"training imagery ({', '.join(tags.values())}). Give imagery with those bands, tagged alike."
         )
     return [ours[place] for place in places]

@@ -45,7 +45,7 @@ class Imagery:
 
     @cached_property
     def alpha(self) -> int | None:
-        """The band that is transparency. Near-infrared is often tagged alpha, but only real alpha is mostly one value."""
+        """The band that is transparency. Near-infrared may be tagged alpha, but only alpha is mostly one value."""
         if "alpha" not in self.raster.tags:
             return None
         band = len(self.raster.tags) - self.raster.tags[::-1].index("alpha")

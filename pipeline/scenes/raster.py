@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property, lru_cache
+from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 import numpy as np
@@ -19,7 +20,7 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import content_hash, digest, exists, read_bytes, redact
+from priorsam.pipeline.files import content_hash, digest, exists, filesystem, is_remote, read_bytes, redact
 from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.tiles import Window
 
@@ -38,7 +39,8 @@ class Raster:
             if not dataset.count or max(dataset.shape) > MAX_SIDE or dataset.count > MAX_BANDS:
                 raise PriorsamError(
                     f"{self.label} is {dataset.width:,} x {dataset.height:,} px with {dataset.count} bands. "
-                    f"The limits are {MAX_SIDE:,} px a side and 1 to {MAX_BANDS} bands. Cut it down with gdal_translate."
+                    f"The limits are {MAX_SIDE:,} px a side and 1 to {MAX_BANDS} bands. "
+                    "Cut it down with gdal_translate."
                 )
             if "complex" in dataset.dtypes[0] or len(set(dataset.dtypes)) > 1:
                 raise PriorsamError(
@@ -103,6 +105,10 @@ class Raster:
             if "No such file" in str(error):
                 raise PriorsamError(f"{self.label} does not exist.") from None
             cause = redact(error.__cause__ or error).strip().splitlines()[0].rstrip(".")
+            if is_remote(self.location):
+                raise PriorsamError(
+                    f"Cannot read {self.label} ({cause}). Check the file, and your access to it."
+                ) from None
             raise PriorsamError(
                 f"{self.label} is damaged, cut short or not a raster ({cause}). Copy it again."
             ) from None
@@ -112,9 +118,24 @@ def open_dataset(location: str, mode: str = "r", **profile: object) -> DatasetRe
     """`rasterio.open`, for files that may well have no georeference."""
     if "GDAL_CACHEMAX" not in os.environ:
         rasterio.env.set_gdal_config("GDAL_CACHEMAX", BLOCK_CACHE)
+    if location.startswith("s3://"):
+        _use_fsspecs_endpoint(location)
     # Not catch_warnings, which is unsafe in threads.
     warnings.filterwarnings("ignore", category=NotGeoreferencedWarning)
     return rasterio.open(location, mode, **profile)
+
+
+def _use_fsspecs_endpoint(location: str) -> None:
+    """GDAL does not read AWS's own setting for it, and would send a private server's requests to Amazon."""
+    endpoint = urlsplit(filesystem(location)[0].s3.meta.endpoint_url)
+    if not endpoint.netloc.endswith(".amazonaws.com"):
+        options = {
+            "AWS_S3_ENDPOINT": endpoint.netloc,
+            "AWS_HTTPS": endpoint.scheme == "https",
+            "AWS_VIRTUAL_HOSTING": False,
+        }
+        for key, value in options.items():
+            rasterio.env.set_gdal_config(key, value)
 
 
 @lru_cache(maxsize=16)

@@ -171,5 +171,6 @@ class RasterLabels:
             else ""
         )
         raise PriorsamError(
-            f"{self.label} has labels that the manifest does not know: {', '.join(listed)}{more}. Add each to a class or to `ignore`."
+            f"{self.label} has labels that the manifest does not know: {', '.join(listed)}{more}. "
+            "Add each to a class or to `ignore`."
         )

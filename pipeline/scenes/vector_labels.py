@@ -63,7 +63,8 @@ class VectorLabels:
                 f"'{key}' ({count:,} of {len(keys):,} features)" for key, count in unknown.most_common(5)
             )
             raise PriorsamError(
-                f"{self.label} has values of '{field}' that the manifest does not know: {listed}. Add each to a class's `value`, or to `ignore`."
+                f"{self.label} has values of '{field}' that the manifest does not know: {listed}. "
+                "Add each to a class's `value`, or to `ignore`."
             )
         return np.array([known[key] for key in keys], np.uint8)
 

@@ -99,7 +99,8 @@ def _read(
             shapes = reprojected(shapes, meta["crs"], wkt)
         except CPLE_BaseError as error:
             raise PriorsamError(
-                f"{redact(location)} has coordinates that cannot be in its CRS, {meta['crs'][:40]}. Assign the right CRS to it."
+                f"{redact(location)} has coordinates that cannot be in its CRS, {meta['crs'][:40]}. "
+                "Assign the right CRS to it."
             ) from error
     shapes, rows = shapely.make_valid(shapes, method="structure", keep_collapsed=False), np.arange(len(shapes))
     while (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any():

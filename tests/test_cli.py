@@ -1,0 +1,63 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from helpers import cli
+from typer.testing import CliRunner
+
+from priorsam.cli.main import app
+
+
+def run(*words):
+    result = CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    "module", ["priorsam.cli.main", "priorsam.pipeline.priors.status", "priorsam.pipeline.priors.build"]
+)
+def test_light_commands_do_not_import_torch(module):
+    subprocess.run([sys.executable, "-c", f"import sys, {module}; sys.exit('torch' in sys.modules)"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        (["priors", "build", "none.tif", "--out", "s"], "none.tif does not exist"),
+        (["priors", "build", "none.tif", "--out", "s", "--shard", "3/3"], "no shard 3/3"),
+        (["priors", "status", "s"], "no prior store at s"),
+        (["predict", "run", "a.tif", "--out", "m.tif"], "run is not a run"),
+    ],
+)
+def test_a_mistake_ends_in_one_line(tmp_path, words, message):
+    result = cli(*words, cwd=tmp_path)
+    assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
+    assert message in result.stderr
+
+
+def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path):
+    status = json.loads(run("priors", "status", trained.store, "--json"))
+    assert status["tiles_done"] == status["tiles_total"] == 48
+    scores = json.loads(run("evaluate", trained.run, trained.manifest, "--json", "--out", tmp_path))
+    assert all(
+        0.8 < value <= 1 for value in (*map(scores.get, ("oa", "miou", "mf1", "bf1")), scores["classes"]["roof"]["iou"])
+    )
+    assert f"{100 * scores['classes']['roof']['f1']:.1f}%" in run(
+        "evaluate", trained.run, trained.manifest, "--out", tmp_path
+    )
+    assert "48 of 48 tiles done" in run("priors", "status", trained.store)
+    assert "100.0%" in run("priors", "score", trained.manifest, "--priors", trained.store)
+    assert "No faults." in run("data", "check", trained.manifest, "--out", tmp_path / "sheet.png")
+    assert "3 of 3 tiles to build" in run("priors", "build", trained.manifest, "--out", tmp_path / "s", "--dry-run")
+
+
+def test_the_demo_runs_the_real_stages(tmp_path):
+    result = cli("demo", cwd=tmp_path)
+    assert result.returncode == 0, result.stderr
+    assert "synthetic" in result.stdout and "priorsam data init" in result.stdout
+    assert float(result.stdout.split("mIoU ")[1].split("%")[0]) > 75
+    assert (tmp_path / "priorsam-demo/demo.png").stat().st_size > 100_000
+    status = json.loads(run("priors", "status", tmp_path / "priorsam-demo/priors.zarr", "--json"))
+    assert status["scenes"]["test"]["objects"] > 15
