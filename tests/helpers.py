@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -51,7 +52,7 @@ class Regions:
         time.sleep(self.seconds)
         if self.log:
             with Path(self.log).open("a") as file:
-                print(os.getpid(), int(tile.sum(dtype=np.int64)), file=file)
+                print(os.getpid(), zlib.crc32(tile.tobytes()), file=file)
         ids = np.zeros(tile.shape[:2], np.uint16)
         for band in (0, 2):
             parts, _ = ndimage.label(tile[..., band] > 128)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+import zlib
 from collections import Counter
 from pathlib import Path
 
@@ -116,7 +117,10 @@ def test_three_shards_started_together_share_a_new_store(drive, calls, tmp_path,
 
 def test_twenty_kills_lose_nothing_and_repeat_no_finished_tile(drive, cluster, calls, tmp_path, expected):
     (file, _, start_worker), rng, tiling = cluster, random.Random(0), Tiling(SHAPE, 64)
-    checksums = {tile: int(PIXELS[:, *tiling.view(*tile).slices].sum()) for tile in np.ndindex(tiling.shape)}
+    checksums = {
+        tile: zlib.crc32(np.moveaxis(PIXELS, 0, 2)[tiling.view(*tile).slices].tobytes())
+        for tile in np.ndindex(tiling.shape)
+    }
     assert len(set(checksums.values())) == TILES
     starters = [lambda: drive("--scheduler", file, seconds=0.4), start_worker, start_worker]
     processes, snapshots = [start() for start in starters], []

@@ -8,13 +8,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import redact
 from priorsam.pipeline.priors.tile import SceneJob, build_tile
 from priorsam.pipeline.progress import log
 from priorsam.pipeline.settings import Device
+
+if TYPE_CHECKING:
+    from distributed.deploy import Cluster
 
 THREADS = 3  # while one has the GPU, one reads the next tile and one writes the last
 CONNECT_SECONDS = 30
@@ -24,8 +27,8 @@ CONNECT_SECONDS = 30
 class Workers:
     count: int | None = None
     """Local worker processes. By default one for each GPU if there are several, else none."""
-    scheduler: str | None = None
-    """The address or scheduler file of a running Dask cluster."""
+    scheduler: "str | Cluster | None" = None
+    """A running Dask cluster: its address, its scheduler file, or the object that dask-jobqueue gives."""
     wait: float = 600
     """Seconds to go on waiting while a cluster has no workers."""
 
@@ -154,9 +157,11 @@ def _start_local(count: int, gpus: list[str]) -> Iterator[Any]:
         yield client
 
 
-def _connect(scheduler: str) -> Any:
+def _connect(scheduler: "str | Cluster") -> Any:
     from distributed import Client
 
+    if not isinstance(scheduler, str):
+        return Client(scheduler, set_as_default=False)
     is_file = ":" not in scheduler or Path(scheduler).exists()
     if is_file and not Path(scheduler).is_file():  # Dask would wait for it forever
         raise PriorsamError(f"The scheduler file {scheduler} does not exist. Start the scheduler first.")
