@@ -41,7 +41,8 @@ def _measured(function, arguments):
     # ru_maxrss would include the parent's peak, which survives exec.
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     cpu = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
-    return f"{time.perf_counter() - start:.1f} s (process CPU {cpu:.1f} s), {int(peak.split()[1]) / 1024:,.0f} MiB. {note or ''}"
+    mebibytes = int(peak.split()[1]) >> 10
+    return f"{time.perf_counter() - start:.1f} s (process CPU {cpu:.1f} s), {mebibytes:,} MiB. {note or ''}"
 
 
 def measure(name, function, *arguments):

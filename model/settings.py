@@ -20,43 +20,43 @@ class TrainSettings(Settings):
     pretrained: bool = True
     fusion: FusionKind = "acmf"
     ssp: Literal["shared", "independent"] = "shared"
-    width: int = Field(256, ge=8)
+    width: int = Field(default=256, ge=8)
     """Channels of the fused maps and the decoder."""
     crop: Literal[64, 128, 256, 512] = 256
 
-    epochs: int = Field(60, ge=1)
+    epochs: int = Field(default=60, ge=1)
     """An epoch draws as many pixels as are labelled."""
-    steps: int | None = Field(None, ge=1)
+    steps: int | None = Field(default=None, ge=1)
     """The whole run's length in optimiser steps. Overrides `epochs`."""
-    batch_size: int = Field(8, ge=1)
+    batch_size: int = Field(default=8, ge=1)
     """Crops in one optimiser step, over all processes."""
-    accumulate: int = Field(1, ge=1)
+    accumulate: int = Field(default=1, ge=1)
     """Passes that each process splits its part of a batch into, to save memory."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
-    learning_rate: float = Field(1e-3, gt=0)
-    backbone_rate: float = Field(0.15, ge=0)
+    learning_rate: float = Field(default=1e-3, gt=0)
+    backbone_rate: float = Field(default=0.15, ge=0)
     """The backbone's learning rate, as a share of `learning_rate`."""
-    weight_decay: float = Field(0.01, ge=0)
+    weight_decay: float = Field(default=0.01, ge=0)
     schedule: Literal["cosine", "constant"] = "cosine"
-    clip: float | None = Field(5.0, gt=0)
+    clip: float | None = Field(default=5.0, gt=0)
     """The largest norm of the gradient."""
     select: Literal["miou", "loss"] = "miou"
     """The validation figure that picks the best weights."""
-    patience: int = Field(15, ge=1)
+    patience: int = Field(default=15, ge=1)
     """Validations without a new best before the run stops."""
 
-    class_balance: float = Field(0.33, ge=0, le=1)
+    class_balance: float = Field(default=0.33, ge=0, le=1)
     """Cross-entropy weighs a class by its share of pixels to the minus this power."""
-    object_loss: float = Field(1.0, ge=0)
-    boundary_loss: float = Field(0.1, ge=0)
-    prior_dropout: float = Field(0.15, ge=0, lt=1)
+    object_loss: float = Field(default=1.0, ge=0)
+    boundary_loss: float = Field(default=0.1, ge=0)
+    prior_dropout: float = Field(default=0.15, ge=0, lt=1)
     """The share of crops that the network sees without priors, so that it can also map without them."""
-    jitter: float = Field(0.1, ge=0, le=1)
+    jitter: float = Field(default=0.1, ge=0, le=1)
     """How far brightness, contrast and colour vary."""
 
-    fraction: float = Field(1.0, gt=0, le=1)
+    fraction: float = Field(default=1.0, gt=0, le=1)
     """The part of the labelled ground to train on. It is the same part for every seed."""
-    seed: int = Field(0, ge=0, lt=2**31)
+    seed: int = Field(default=0, ge=0, lt=2**31)
 
 
 PAPER_RECIPE = {

@@ -85,7 +85,7 @@ def write(path, pixels, *, tags=None, palette=None, mask=None, place=0, **profil
     path.parent.mkdir(parents=True, exist_ok=True)
     driver = {".png": "PNG", ".jpg": "JPEG"}.get(path.suffix.lower(), "GTiff")
     if driver == "GTiff" and profile.get("crs", UTM) and "gcps" not in profile:
-        profile = {"crs": UTM, "transform": Affine.translation(20_000 * place, 0) * ORIGIN, **profile}
+        profile = {"crs": UTM, "transform": Affine.translation(20_000 * place, 0) @ ORIGIN, **profile}
     shape = dict(zip(("count", "height", "width"), pixels.shape, strict=True))
     with open_dataset(str(path), "w", **{"driver": driver, "dtype": pixels.dtype, **shape, **profile}) as file:
         if tags:

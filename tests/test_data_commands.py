@@ -84,7 +84,7 @@ def test_folders_are_paired_and_split(tmp_path, image, label):
 
 def test_overlapping_images_are_cut_along_the_same_lines(tmp_path):
     for i in range(2):
-        place = {"transform": ORIGIN * Affine.translation(200 * i, 0)}
+        place = {"transform": ORIGIN @ Affine.translation(200 * i, 0)}
         write(tmp_path / f"img/{i}.tif", picture(blocks(130, 500, i)), **place)
         write(tmp_path / f"gt/{i}.tif", blocks(130, 500, i), **place)
     draft_manifest(tmp_path / "img", tmp_path / "gt", tmp_path / "m.toml")

@@ -63,7 +63,7 @@ RASTERS = {
         d / "l.tif",
         np.pad(TRUTH.repeat(3, 0).repeat(3, 1), 6),
         nodata=0,
-        transform=ORIGIN * Affine.translation(-2, -2) * Affine.scale(1 / 3),
+        transform=ORIGIN @ Affine.translation(-2, -2) @ Affine.scale(1 / 3),
     ),
 }
 
@@ -106,7 +106,7 @@ def test_ground_outside_the_area_of_interest_counts_for_nothing(tmp_path):
     path, expected = write_features(tmp_path / "l.geojson", polygons(TRUTH)), np.full_like(TRUTH, 255)
     expected[10:60, 20:90] = TRUTH[10:60, 20:90]
     write_features(tmp_path / "aoi.geojson", [(shapely.box(20, 10, 90, 60), {})])
-    for aoi in ("aoi.geojson", [*(ORIGIN * (20, 60)), *(ORIGIN * (90, 10))]):
+    for aoi in ("aoi.geojson", [*(ORIGIN @ (20, 60)), *(ORIGIN @ (90, 10))]):
         assert np.array_equal(labels(path, **VECTOR | {"aoi": aoi}), expected)
 
 

@@ -104,12 +104,12 @@ def test_scenes_of_any_shape_come_out_whole(mapped, tmp_path, shape):
     assert truth.size == 1 or np.mean(classes == truth) > 0.95
 
 
-GCPS = [GroundControlPoint(y, x, *(ORIGIN * (x, y)), 0) for y, x in ((0, 0), (0, 210), (150, 0))]
+GCPS = [GroundControlPoint(y, x, *(ORIGIN @ (x, y)), 0) for y, x in ((0, 0), (0, 210), (150, 0))]
 GRIDS = {
     "none": {"crs": None},
     "no EPSG code": {"crs": "+proj=laea +lat_0=47 +lon_0=9 +ellps=GRS80", "transform": Affine(0.5, 0, 10, 0, -0.5, 20)},
     "degrees, not square": {"crs": "EPSG:4326", "transform": Affine(4.5e-6, 0, 9, 0, -4.5e-6, 45)},
-    "rotated": {"transform": ORIGIN * Affine.rotation(30)},
+    "rotated": {"transform": ORIGIN @ Affine.rotation(30)},
     "control points": {"crs": UTM, "gcps": GCPS},
 }
 
@@ -128,7 +128,7 @@ def test_next_years_flight_at_another_resolution_and_band_order(mapped, tmp_path
     new = write(
         tmp_path / "new/a.tif",
         finer,
-        transform=ORIGIN * Affine.scale(0.5),
+        transform=ORIGIN @ Affine.scale(0.5),
         tags="blue green red",
         photometric="minisblack",
     )
@@ -141,7 +141,7 @@ def test_next_years_flight_at_another_resolution_and_band_order(mapped, tmp_path
     [
         (PIXELS.astype(np.uint16) * 257, {}, "uint16 pixels, but the training imagery has uint8"),
         (PIXELS[0], {}, "has the bands"),
-        (PIXELS, {"transform": ORIGIN * Affine.scale(20)}, "too coarse"),
+        (PIXELS, {"transform": ORIGIN @ Affine.scale(20)}, "too coarse"),
     ],
 )
 def test_unlike_imagery_is_refused_before_any_prior_is_built(mapped, tmp_path, pixels, profile, message):

@@ -46,7 +46,7 @@ def test_arrays_hold_each_tiles_objects_and_boundaries(store):
     assert (scene.attrs["priorsam"]["device"], scene.attrs["priorsam"]["precision"]) == ("cpu", "fp32")
 
 
-@pytest.mark.parametrize("transform", [ORIGIN, ORIGIN * Affine.rotation(20)])
+@pytest.mark.parametrize("transform", [ORIGIN, ORIGIN @ Affine.rotation(20)])
 def test_xarray_opens_a_scene_in_place(tmp_path, transform):
     write(tmp_path / "in/north/a b.tif", picture(TRUTH), transform=transform)
     build(tmp_path / "in", tmp_path / "s")
@@ -117,7 +117,7 @@ def test_a_dry_run_writes_nothing(image, tmp_path):
 
 
 def test_a_wider_area_of_interest_adds_its_tiles(image, tmp_path):
-    manifest = write_manifest(image.parent, scene_table("a.tif", aoi=[*(ORIGIN * (0, 60)), *(ORIGIN * (70, 0))]))
+    manifest = write_manifest(image.parent, scene_table("a.tif", aoi=[*(ORIGIN @ (0, 60)), *(ORIGIN @ (70, 0))]))
     assert [build(source, tmp_path / "s").tiles_built for source in (manifest, image, manifest)] == [2, 4, 0]
 
 

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from affine import Affine
@@ -24,7 +25,13 @@ from priorsam.pipeline.scenes.source import open_manifest
 
 DISTRICTS = {"train": (512, 1024), "test": (512, 512)}
 PIXEL, CRS = 0.3, "EPSG:32632"
-TRAINING = {"backbone": "resnet18.a1_in1k", "width": 48, "crop": 128, "steps": 120, "learning_rate": 3e-3}
+TRAINING: dict[str, Any] = {
+    "backbone": "resnet18.a1_in1k",
+    "width": 48,
+    "crop": 128,
+    "steps": 120,
+    "learning_rate": 3e-3,
+}
 
 
 @dataclass(frozen=True)

@@ -19,24 +19,34 @@ class Level(nn.Module):
         self.enlarge = nn.ConvTranspose2d(width, width, 2, stride=2)
         self.refine = _convolution(width)
 
-    def upsample(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, finer: Tensor, gates: "Gates") -> Tensor:
         first, *others = (branch(x) for branch in self.context)
-        return self.enlarge(sum(others, first))
+        return self.refine(gates(self.enlarge(sum(others, first)), finer))
+
+
+class Gates(nn.Module):
+    """Spatial and channel attention over the sum of two maps. All levels share them."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.spatial = GatePlane(2 * width, 3)
+        self.channel = nn.Conv2d(2 * width, width, 1)
+
+    def forward(self, up: Tensor, finer: Tensor) -> Tensor:
+        means = torch.cat([part.mean((2, 3), keepdim=True) for part in (up, finer)], 1)
+        return (up + finer) * self.spatial(up, finer) * self.channel(means).sigmoid()
 
 
 class Decoder(nn.Module):
     def __init__(self, width: int, classes: int) -> None:
         super().__init__()
         self.levels = nn.ModuleList([Level(width, (6, 12)), Level(width, (2,)), Level(width, (2,))])
-        self.spatial_gate = GatePlane(2 * width, 3)
-        self.channel_gate = nn.Conv2d(2 * width, width, 1)
+        self.gates = Gates(width)
         self.head = nn.Conv2d(width, classes, 3, padding=1)
 
     def forward(self, fused: list[Tensor]) -> Tensor:
         """Fused maps, finest first, to logits at four times the finest."""
         x = fused[-1]
         for level, finer in zip(self.levels, reversed(fused[:-1]), strict=True):
-            up = level.upsample(x)
-            means = torch.cat([part.mean((2, 3), keepdim=True) for part in (up, finer)], 1)
-            x = level.refine((up + finer) * self.spatial_gate(up, finer) * self.channel_gate(means).sigmoid())
+            x = level(x, finer, self.gates)
         return F.interpolate(self.head(x).float(), scale_factor=4, mode="bilinear")

@@ -1,5 +1,7 @@
 """The main encoder: a timm backbone with maps at strides 4, 8, 16 and 32."""
 
+from typing import Any
+
 import timm
 from torch import Tensor, nn
 
@@ -19,7 +21,8 @@ class Encoder(nn.Module):
             options |= {"img_size": size}
         self.backbone = timm.create_model(backbone, pretrained=pretrained, **options)
 
-        strides, channels = self.backbone.feature_info.reduction(), self.backbone.feature_info.channels()
+        maps: Any = self.backbone.feature_info
+        strides, channels = maps.reduction(), maps.channels()
         if not set(STRIDES) <= set(strides):
             raise ValueError(f"its maps are at strides {strides}, not {list(STRIDES)}")
         self.levels = [strides.index(stride) for stride in STRIDES]

@@ -77,7 +77,7 @@ class TrainingCrops(Dataset[Crop]):
             parts = self.reader.read(cell.scene, window)
             if (parts[1] != IGNORE).any():
                 break
-        turns, flip = rng.integers(4), rng.choice([1, -1])
+        turns, flip = int(rng.integers(4)), rng.choice([1, -1])
         image, *rest = (np.rot90(part, turns, (-2, -1))[..., ::flip] for part in parts)
         return self.reader.finish(self._jittered(image, rng), *rest)
 

@@ -126,16 +126,16 @@ def _write(
     cell: int,
     advance: Callable[[], None],
 ) -> None:
-    shape, options = scene.imagery.grid.shape, {"compressors": ZstdCodec(level=1, checksum=True)}
+    shape, codec = scene.imagery.grid.shape, ZstdCodec(level=1, checksum=True)
     image = zarr.create_array(
         folder / "image",
         shape=(len(bands), *shape),
         chunks=(len(bands), CHUNK, CHUNK),
         dtype=scene.imagery.dtype,
-        **options,
+        compressors=codec,
     )
     label = zarr.create_array(
-        folder / "label", shape=shape, chunks=(CHUNK, CHUNK), dtype="uint8", fill_value=NO_IMAGERY, **options
+        folder / "label", shape=shape, chunks=(CHUNK, CHUNK), dtype="uint8", fill_value=NO_IMAGERY, compressors=codec
     )
     cells, class_pixels, moments = [], np.zeros(256, np.int64), np.zeros((3, len(bands)))
     for window in Tiling(shape, BLOCK).windows(blocks):

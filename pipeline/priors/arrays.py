@@ -15,7 +15,7 @@ from priorsam.pipeline.priors.store import ARRAYS, SceneRecord
 from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.tiles import Tiling, Window
 
-MISSING = {"sgo": np.uint16(65535), "sgb": np.uint8(255)}
+MISSING: dict[str, np.unsignedinteger] = {"sgo": np.uint16(65535), "sgb": np.uint8(255)}
 """Fill values, so that no reader takes a missing tile for one with no objects."""
 
 MAX_WINDOW_OBJECTS = 1024

@@ -48,7 +48,8 @@ def store_status(store: Location, *, verify: bool = False, progress: Progress = 
         figures = []
         for i, tile in enumerate(sample.tolist()):
             progress("Reading chunks", passed + i * stride, total)
-            figures.append(_read_tile(opened, record, *divmod(tile, record.tiling.shape[1]), verify))
+            row, column = divmod(tile, record.tiling.shape[1])
+            figures.append(_read_tile(opened, record, row, column, verify))
         scenes[name] = _summarise(figures, len(done), int(record.needed.sum()))
         passed += len(done)
     progress("Reading chunks", total, total)

@@ -121,7 +121,7 @@ class PriorStore:
         for layer, name in zip(present, LAYERS, strict=True):
             rows, columns = np.array(self._listing[1].get(f"{record.name}/{name}", ()), int).reshape(-1, 2).T
             layer[rows, columns] = True
-        return present.all(0)
+        return present[0] & present[1]
 
     def create(self) -> None:
         header = {"version": FORMAT_VERSION, "settings": self.settings.model_dump(), "weights": self.weights}

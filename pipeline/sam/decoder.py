@@ -1,7 +1,8 @@
 """SAM's mask decoder for a whole grid of point prompts. image_tokens.py explains the algebra and the letters."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -136,8 +137,8 @@ class _Gather:
 class _Upscaler:
     """A 2x2 transposed convolution of stride 2 is a linear layer with four outputs a pixel, and there are two."""
 
-    def __init__(self, stock: torch.nn.Module, shared: Shared, side: int) -> None:
-        first, norm, _, second, _ = stock.children()
+    def __init__(self, stock: Iterable[Any], shared: Shared, side: int) -> None:
+        first, norm, _, second, _ = stock
         first_weight, second_weight = (conv.weight.permute(2, 3, 1, 0).flatten(0, 2) for conv in (first, second))
         projection = shared.project(first_weight, 1)
         # Stored channels last, as `expand` reads it.

@@ -72,7 +72,7 @@ class Grid:
         if not self.is_georeferenced:
             return None
         y, x = self.shape[0] / 2, self.shape[1] / 2
-        xs, ys = self.transform * (np.array([x, x, x + 1]), np.array([y, y + 1, y]))
+        xs, ys = zip(*(self.transform @ point for point in ((x, y), (x, y + 1), (x + 1, y))), strict=True)
         try:
             centre, below, beside = np.array(rasterio.warp.transform(self.crs, GEOCENTRIC, xs, ys, [0, 0, 0])).T
         except CPLE_BaseError:
@@ -81,8 +81,8 @@ class Grid:
 
     def matches(self, other: "Grid") -> bool:
         """True if the pixels coincide, to a hundredth of one."""
-        corners = np.array([0, self.shape[1], 0]), np.array([0, 0, self.shape[0]])
-        moved = ~other.transform * (self.transform * corners)
+        corners = [(0, 0), (self.shape[1], 0), (0, self.shape[0])]
+        moved = [~other.transform @ self.transform @ corner for corner in corners]
         return self.shape == other.shape and self.crs == other.crs and np.allclose(moved, corners, rtol=0, atol=0.01)
 
     def resized(self, shape: Shape) -> "Grid":
@@ -90,7 +90,7 @@ class Grid:
         if shape == self.shape:
             return self
         y_scale, x_scale = self.shape[0] / shape[0], self.shape[1] / shape[1]
-        return replace(self, shape=shape, transform=self.transform * Affine.scale(x_scale, y_scale))
+        return replace(self, shape=shape, transform=self.transform @ Affine.scale(x_scale, y_scale))
 
     def window_transform(self, window: Window) -> Affine:
-        return self.transform * Affine.translation(window.left, window.top)
+        return self.transform @ Affine.translation(window.left, window.top)

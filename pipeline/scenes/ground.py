@@ -81,7 +81,7 @@ def _valid_outline(scene: Scene) -> shapely.Geometry:
         full[tile] = valid.all()
         if not full[tile]:
             valid = np.pad(valid, [(0, -side % CELL) for side in window.shape], constant_values=True)
-            cells = valid.reshape(-1, CELL, valid.shape[1] // CELL, CELL).all((1, 3))
+            cells = valid.reshape(-1, CELL, valid.shape[1] // CELL, CELL).min((1, 3))
             parts += cell_polygons(cells, CELL, window.top, window.left)
     outline = shapely.union_all(parts + cell_polygons(full, TILE))
     return outline & shapely.box(*Window(0, 0, *tiling.scene_shape).bounds)

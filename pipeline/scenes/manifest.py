@@ -48,7 +48,7 @@ class LandClass(Settings):
     scored: bool = True
     background: bool = False
     layer: str | None = None
-    width: float | None = Field(None, gt=0)
+    width: float | None = Field(default=None, gt=0)
 
 
 class SceneGroup(Settings):
@@ -74,7 +74,7 @@ class Manifest(Settings):
     name: str = ""
     root: PathText = "."
     bands: tuple[Annotated[int, Field(ge=1)], ...] = ()
-    resolution: float | None = Field(None, gt=0)
+    resolution: float | None = Field(default=None, gt=0)
     ignore: Annotated[tuple[Annotated[Value, BeforeValidator(_colour_or_value)], ...], BeforeValidator(_listed)] = ()
     priors: dict[str, Any] = Field(default_factory=dict)
     classes: tuple[LandClass, ...] = Field((), max_length=MAX_CLASSES)

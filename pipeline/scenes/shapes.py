@@ -1,5 +1,7 @@
 """Between geometry and pixels."""
 
+from typing import TypeVar
+
 import numpy as np
 import rasterio.features
 import rasterio.warp
@@ -9,6 +11,8 @@ from rasterio.crs import CRS
 
 from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.tiles import Tiling, Window
+
+Shapes = TypeVar("Shapes")  # one geometry, or an array of them
 
 
 def burn(tree: shapely.STRtree, window: Window, values: np.ndarray | None = None, fill: int = 0) -> np.ndarray:
@@ -33,7 +37,7 @@ def tiles_under(shapes: np.ndarray, tiling: Tiling) -> np.ndarray:
 
 def cell_polygons(cells: np.ndarray, size: int, top: int = 0, left: int = 0) -> list[shapely.Geometry]:
     """The outlines of the true cells of a grid, in pixels."""
-    transform = Affine.translation(left, top) * Affine.scale(size)
+    transform = Affine.translation(left, top) @ Affine.scale(size)
     return [
         shapely.geometry.shape(shape)
         for shape, _ in rasterio.features.shapes(cells.view(np.uint8), cells, transform=transform)
@@ -50,11 +54,12 @@ def onto_grid(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     )
 
 
-def transformed(shapes: np.ndarray, transform: Affine) -> np.ndarray:
-    return shapely.transform(shapes, lambda xy: np.column_stack(transform * (xy[:, 0], xy[:, 1])))
+def transformed(shapes: Shapes, transform: Affine) -> Shapes:
+    matrix = np.reshape(transform[:6], (2, 3))
+    return shapely.transform(shapes, lambda xy: xy @ matrix[:, :2].T + matrix[:, 2])
 
 
-def reprojected(shapes: np.ndarray, source: CRS | str, target: CRS | str) -> np.ndarray:
+def reprojected(shapes: Shapes, source: CRS | str, target: CRS | str) -> Shapes:
     def project(xy: np.ndarray) -> np.ndarray:
         return np.column_stack(rasterio.warp.transform(source, target, xy[:, 0], xy[:, 1])) if len(xy) else xy
 
