@@ -91,6 +91,16 @@ def test_every_variant_trains_all_its_parameters_and_ignores_id_values(variant):
     assert all(parameter.grad is not None for parameter in network.parameters())
 
 
+def test_a_training_pass_leaves_no_tensor_on_the_cpu_and_never_waits_for_the_device():
+    """Meta tensors have no values to wait for, and refuse to mix with a CPU's."""
+    network = PriorSamDBNet(Architecture(3, backbone="test_resnet", width=8, size=64)).to("meta")
+    image, sgo = torch.empty(2, 3, 64, 64, device="meta"), torch.empty(2, 64, 64, dtype=torch.int32, device="meta")
+    logits = network(image, sgo, sgo > 1)
+    arguments = logits.softmax(1), sgo, sgo > 1
+    (cross_entropy(logits, sgo.long()) + object_loss(*arguments) + boundary_loss(*arguments)).backward()
+    assert all(parameter.grad.is_meta for parameter in network.parameters())
+
+
 def test_models_import_without_the_file_libraries():
     modules = "priorsam.model.network.dbnet, priorsam.pipeline.sam.generator, priorsam.pipeline.sam.weights"
     code = f"import sys, {modules}; print(*sys.modules)"

@@ -83,13 +83,11 @@ class PriorStore:
     def find(cls, location: files.Location) -> "PriorStore | None":
         """The store at a location, or None if the place is free for one."""
         root, label = files.absolute(location), files.redact(location)
-        # Looked at before the root's metadata, which another job may be writing at this moment.
-        occupied = files.exists(root) and (
-            not files.is_folder(root) or any(n.split("/")[-1][0] != "." for n in files.walk(root))
-        )
-        if not occupied:
+        metadata = f"{root}/zarr.json"
+        if not files.exists(metadata) and _is_free(root):
             return None
-        header = _attributes(root) if files.exists(f"{root}/zarr.json") else None
+        # Asked again, since what made the folder not free may be another job that has just begun the store.
+        header = _attributes(root) if files.exists(metadata) else None
         if header is None:
             raise PriorsamError(f"{label} exists and is not a prior store. Choose a new or empty folder.")
         if header["version"] > FORMAT_VERSION:
@@ -177,6 +175,12 @@ class PriorStore:
             elif key.endswith("/zarr.json"):
                 nodes.add(key.removesuffix("/zarr.json"))
         return nodes, chunks
+
+
+def _is_free(location: str) -> bool:
+    if files.is_folder(location):
+        return all(PurePosixPath(path).name.startswith(".") for path in files.walk(location))
+    return not files.exists(location)
 
 
 def _attributes(group: str) -> dict[str, Any] | None:
