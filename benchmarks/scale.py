@@ -118,11 +118,21 @@ def build(source, store, tile, workers):
     )
 
 
-def tiles(folder, count=100_000, tile=128):
+def tiles(folder, count=100_000, tile=512):
     side = (int(count**0.5) + 1) * tile
     image = folder / "blank.tif"
     with helpers.open_dataset(
-        str(image), "w", driver="GTiff", height=side, width=side, count=3, dtype="uint8", tiled=True, sparse_ok=True
+        str(image),
+        "w",
+        driver="GTiff",
+        height=side,
+        width=side,
+        count=3,
+        dtype="uint8",
+        tiled=True,
+        sparse_ok=True,
+        blockxsize=tile,
+        blockysize=tile,
     ):
         pass
     measure(f"Build {tile} px tiles on 2 local workers", build, image, folder / "s", tile, 2)

@@ -26,7 +26,7 @@ def demo(
     out: Annotated[Path, Option(metavar="DIR", help="The folder to work in.")] = Path("priorsam-demo"),
     device: options.Device = "auto",
 ) -> None:
-    """Draw a small town, and take it through SAM, training and mapping."""
+    """Run every stage on a small synthetic town."""
     from priorsam.model.demo.run import run_demo
     from priorsam.pipeline.priors.build import BuildOptions
 

@@ -1,6 +1,7 @@
 """The entry point: the command tree, and how a command ends."""
 
 import errno
+import io
 import signal
 import sys
 from types import FrameType
@@ -17,6 +18,7 @@ app = Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
+    context_settings={"max_content_width": 120},
 )
 app.add_typer(demo.app)
 app.add_typer(training.app)
@@ -27,6 +29,8 @@ app.add_typer(training.weights, name="weights")
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may not hold every class name
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     try:

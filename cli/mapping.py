@@ -99,7 +99,7 @@ def predict(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
 ) -> None:
-    """Write maps on the input's grid, and build the priors that they need. Run it again to continue."""
+    """Write maps on the input's grid. Builds the priors that they need. Run it again to continue."""
     from priorsam.model.inference.predict import Extras, predict
     from priorsam.model.inference.predictor import MapOptions
     from priorsam.pipeline.priors.build import BuildOptions
@@ -113,7 +113,7 @@ def predict(
 
 @app.command()
 def export(run: options.Run, out: Annotated[Path, Option(metavar="M.onnx", help="The file to write.")]) -> None:
-    """Write the network as one ONNX file, with its normalisation inside."""
+    """Write the network as one ONNX file. It has the normalisation inside."""
     from priorsam.model.inference.export import export_onnx
 
     export_onnx(run, out)

@@ -137,4 +137,5 @@ def content_hash(location: str) -> str:
         with filesystem(location)[0].open(location) if is_remote(location) else Path(location).open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()
 
-    return remembered(location, "contents", compute)
+    is_small = not is_remote(location) and Path(location).stat().st_size < 2**17  # quicker to hash than to look up
+    return compute() if is_small else remembered(location, "contents", compute)

@@ -1,4 +1,5 @@
 import json
+import os
 import subprocess
 import sys
 
@@ -35,6 +36,13 @@ def test_a_mistake_ends_in_one_line(tmp_path, words, message):
     result = cli(*words, cwd=tmp_path)
     assert (result.returncode, result.stdout, len(result.stderr.splitlines())) == (1, "", 1)
     assert message in result.stderr
+
+
+def test_missing_weights_are_an_error_and_never_random_ones(trained, tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path / "hub")}
+    for words in (["priors", "build"], ["train", "--fusion", "none", "--backbone", "resnet18"]):
+        result = cli(*words, trained.manifest, "--out", tmp_path / words[0], env=offline)
+        assert result.returncode == 1 and "priorsam weights fetch" in result.stderr and "Traceback" not in result.stderr
 
 
 def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path):

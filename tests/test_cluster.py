@@ -158,7 +158,7 @@ def test_a_signal_stops_the_build_and_says_how_to_go_on(drive, calls, tmp_path, 
     assert len(calls()) < 12
 
 
-def test_imagery_and_store_on_s3_leave_no_credential_behind(drive, image, expected, calls):
+def test_imagery_and_store_on_s3_leave_no_credential_behind(drive, image, expected, calls, tmp_path):
     import s3fs
     from moto.server import ThreadedMotoServer
 
@@ -183,6 +183,12 @@ def test_imagery_and_store_on_s3_leave_no_credential_behind(drive, image, expect
             status, errors = finish(drive(source="s3://bucket/in", out="s3://bucket/s", env=environment))
             assert status == 0, errors
         assert len(calls()) == TILES
+        signed = s3.url("bucket/in/a.tif")
+        status, signed_errors = finish(
+            drive("--shard", "0/80", source=signed, out=tmp_path / "signed", env=environment)
+        )
+        assert status == 0, signed_errors
+        assert "AKID" in signed and "AKID" not in signed_errors + (tmp_path / "signed/a/zarr.json").read_text()
         assert np.array_equal(arrays("s3://bucket/s", storage_options=keys), expected)
         metadata = b"".join(s3.cat([path for path in s3.find("bucket/s") if path.endswith(".json")]).values()).decode()
         assert (

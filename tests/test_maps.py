@@ -14,6 +14,7 @@ from helpers import (
     COLOURS,
     NAMES,
     ORIGIN,
+    TINY,
     UTM,
     Regions,
     blocks,
@@ -35,7 +36,10 @@ from priorsam.model.inference.export import export_onnx
 from priorsam.model.inference.predict import Extras, predict
 from priorsam.model.inference.predictor import Predictor
 from priorsam.model.run import Run
+from priorsam.model.training.train import train
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.scenes.tiles import Window
 
 TRUTH = blocks(150, 210, seed=7)
 PIXELS = picture(TRUTH)
@@ -121,6 +125,25 @@ def test_any_georeference_is_kept(mapped, tmp_path, grid):
         assert (ours.crs, ours.transform, ours.gcps[1]) == (theirs.crs, theirs.transform, theirs.gcps[1])
         assert [(p.row, p.x) for p in ours.gcps[0]] == [(p.row, p.x) for p in theirs.gcps[0]]
         assert np.mean(ours.read(1) == TRUTH) > 0.94
+
+
+def test_every_real_sample_maps_onto_its_own_grid(shared, trained, tmp_path):
+    for number, path in enumerate(sorted(shared.glob("data/samples/*/*.tif"))):
+        folder, imagery = tmp_path / str(number), Scene("", path.as_posix()).imagery
+        # A run for this kind of imagery: its bands and its range of values.
+        sample = imagery.sample(list(imagery.tags))
+        pixels = np.stack([np.resize(band, (64, 128)) for band in sample])
+        tags = " ".join(imagery.tags.values()).replace("other", "undefined")
+        write(folder / "a.tif", pixels, tags=tags, crs=None, photometric="minisblack")
+        write(folder / "l.png", blocks(64, 128))
+        manifest = write_manifest(folder, scene_table("a.tif", "l.png"))
+        train(manifest, folder / "run", fusion="none", steps=1, **TINY | {"width": 8})
+        [result] = predict(folder / "run", path, folder / "map.tif", options=trained.options(overlap=0.05))
+        assert cog_validate(result, strict=True)[0], path
+        with rasterio.open(path) as theirs, rasterio.open(result) as ours:
+            assert (ours.crs, ours.transform, ours.shape) == (theirs.crs, theirs.transform, theirs.shape), path
+            assert np.array_equal(ours.read(1) != 255, imagery.valid(Window(0, 0, *ours.shape))), path
+    assert number > 15
 
 
 def test_next_years_flight_at_another_resolution_and_band_order(mapped, tmp_path):

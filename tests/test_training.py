@@ -88,7 +88,7 @@ def test_the_network_learns_what_only_the_priors_show(tmp_path, trained):
 
 def test_a_killed_run_ends_with_the_same_weights(trained, tmp_path):
     words = {
-        name: command(*train_words(trained, tmp_path / name, steps=60, batch_size=4)) for name in ("calm", "killed")
+        name: command(*train_words(trained, tmp_path / name, steps=60, batch_size=2)) for name in ("calm", "killed")
     }
     subprocess.run(words["calm"], check=True)
     with subprocess.Popen(words["killed"]) as process:
@@ -154,17 +154,25 @@ def test_a_run_continues_only_with_the_same_settings_labels_and_priors(tmp_path)
         train(manifest, run, **settings)
 
 
-def test_a_loss_that_is_not_finite_spoils_no_checkpoint(trained, tmp_path):
+def test_a_loss_that_is_not_finite_spoils_no_checkpoint(trained, tmp_path, monkeypatch):
+    def diverging(optimizer, settings, step, steps):
+        for group in optimizer.param_groups:
+            group["lr"] = 0.01 if step < 22 else 1e30
+
+    monkeypatch.setattr("priorsam.model.training.loop.set_rate", diverging)
     with pytest.raises(PriorsamError, match="not finite"):
-        train(
-            trained.manifest,
-            tmp_path / "run",
-            priors=trained.store,
-            recipe="paper",
-            steps=30,
-            **TINY | {"learning_rate": 1e30},
-        )
-    assert all(tensor.isfinite().all() for tensor in torch.load(tmp_path / "run/checkpoint.pt")["network"].values())
+        train(trained.manifest, tmp_path / "run", priors=trained.store, recipe="paper", steps=30, batch_size=2, **TINY)
+    state = torch.load(tmp_path / "run/checkpoint.pt")
+    assert state["history"]["step"] == 20 and all(tensor.isfinite().all() for tensor in state["network"].values())
+
+
+def test_weights_lost_just_after_a_checkpoint_are_written_again(trained, tmp_path):
+    arguments = {"priors": trained.store, "steps": 1, **TINY}
+    train(trained.manifest, tmp_path / "run", **arguments)
+    before = Run.open(tmp_path / "run").identity
+    (tmp_path / "run/weights.safetensors").unlink()
+    train(trained.manifest, tmp_path / "run", **arguments)
+    assert Run.open(tmp_path / "run").identity == before
 
 
 def test_starting_from_a_run_keeps_what_it_knows_of_shared_classes(trained, tmp_path):

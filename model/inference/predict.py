@@ -19,7 +19,7 @@ from priorsam.pipeline.outputs import claim, stamp
 from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.source import Source, open_source
+from priorsam.pipeline.scenes.source import open_source
 from priorsam.pipeline.scenes.vectors import check_vector_name
 
 MAP_SUFFIXES = (".tif", ".tiff", ".png")
@@ -53,12 +53,14 @@ def predict(
     Maps that this run has already made from the same imagery are skipped.
     """
     predictor, out, extras = Predictor(run, options), Path(out), extras or Extras()
-    scenes = _scenes(open_source(source, root), split, out)
-    if zipped := out.suffix.lower() == ".zip":
+    zipped = out.suffix.lower() == ".zip"
+    maps = out.with_suffix(".maps") if zipped else out
+    scenes = _scenes(source, root, split, maps)
+    if zipped:
         claim(out)
         repeated = [name for name, count in Counter(Path(scene.name).name for scene in scenes).items() if count > 1]
         raise_all([f"Two scenes are called '{name}', and a submission has no folders." for name in repeated])
-    outputs = _outputs(scenes, out.with_suffix(".maps") if zipped else out, extras, png=extras.png or zipped)
+    outputs = _outputs(scenes, maps, extras, png=extras.png or zipped)
     matched = predictor.match(scenes, progress)
 
     todo = []
@@ -89,17 +91,17 @@ def predict(
     return [path for files in outputs for path in files.paths]
 
 
-def _scenes(source: Source, split: str, out: Path) -> list[Scene]:
+def _scenes(location: Location, root: Location | None, split: str, out: Path) -> list[Scene]:
+    source = open_source(location, root)
     if source.manifest:
         if not (scenes := source.split(split)):
             raise PriorsamError(f"{source.label} has no {split} scenes. Choose a --split that it has.")
         return scenes
+    if absolute(out) == absolute(location):
+        raise PriorsamError(f"{out} is the imagery itself, and priorsam did not write it. Write the maps elsewhere.")
     # Earlier maps in a folder below the source are not imagery.
-    inside = absolute(out) + "/"
-    scenes = [scene for scene in source.scenes if source.is_one_raster or not scene.image.startswith(inside)]
-    if not scenes:
-        raise PriorsamError(f"{out} holds the imagery. Write the maps to another folder.")
-    return scenes
+    maps = absolute(out) + "/"
+    return [scene for scene in source.scenes if absolute(location).startswith(maps) or not scene.image.startswith(maps)]
 
 
 def _outputs(scenes: Sequence[Scene], out: Path, extras: Extras, png: bool) -> list[MapFiles]:

@@ -1,5 +1,6 @@
 """The main encoder: a timm backbone with maps at strides 4, 8, 16 and 32."""
 
+import warnings
 from typing import Any
 
 import timm
@@ -19,7 +20,8 @@ class Encoder(nn.Module):
             options |= {"img_size": size, "window_size": swin_window}
         elif getattr(timm.get_pretrained_cfg(backbone), "fixed_input_size", False):
             options |= {"img_size": size}
-        self.backbone = timm.create_model(backbone, pretrained=pretrained, **options)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # timm's, on resizing a Swin's windows
+            self.backbone = timm.create_model(backbone, pretrained=pretrained, **options)
 
         maps: Any = self.backbone.feature_info
         strides, channels = maps.reduction(), maps.channels()

@@ -89,10 +89,8 @@ class TrainingCrops(Dataset[Crop]):
         for _ in range(PLACEMENT_TRIES):
             centre = rng.integers((own.top, own.left), (own.bottom, own.right))
             top, left = (centre - size // 2).clip(0, np.maximum(np.subtract(tiling.scene_shape, size), 0)).tolist()
-            under = tiling.touched(window := Window(top, left, size, size))
-            if not any(
-                (cell.scene, under.top + y, under.left + x) in self.excluded for y, x in np.ndindex(under.shape)
-            ):
+            window = Window(top, left, size, size)
+            if not any((cell.scene, *tile) in self.excluded for tile, _ in tiling.under(window)):
                 yield window
         yield own
 

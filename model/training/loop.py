@@ -50,8 +50,7 @@ class Trainer:
 
     def fit(self, progress: Progress) -> History:
         history = load_checkpoint(self.run.folder, self.network, self.optimizer)
-        if self.team.leads and not history.step:  # so that weights never stand without a checkpoint
-            save_checkpoint(self.run.folder, self.network, self.optimizer, history)
+        self._publish(history)  # in case the run died between its checkpoint and these files
         batches = iter(self._loader(self.data.training, self._crop_numbers(history.step)))
         validate_every, saved = max(round(self.epoch_steps), MIN_VALIDATION_STEPS), time.monotonic()
         progress("Training", history.step, self.steps)
@@ -64,6 +63,7 @@ class Trainer:
             if self.team.leads and (validates or time.monotonic() - saved > CHECKPOINT_SECONDS):
                 save_checkpoint(self.run.folder, self.network, self.optimizer, history)
                 saved = time.monotonic()
+            self._publish(history)
             progress("Training", history.step, self.steps)
         if history.step < self.steps:
             log.info("Stopped early: no better in %d validations.", self.settings.patience)
@@ -99,7 +99,7 @@ class Trainer:
         return torch.stack([entropy, losses.object_loss(*arguments), losses.boundary_loss(*arguments)])
 
     def _review(self, history: History) -> None:
-        """Validate, and keep the weights if they are the best so far."""
+        """Validate, and note whether the weights are the best so far."""
         row = {"step": history.step, "epoch": history.step / self.epoch_steps}
         row |= dict(zip(LOSS_NAMES, np.mean(history.pending_losses, axis=0).tolist(), strict=True)) | self.validate()
         self._require_finite([row["val_loss"]], history.step)
@@ -107,9 +107,12 @@ class Trainer:
         history.pending_losses = []
         merits = [row["val_miou"] if self.settings.select == "miou" else -row["val_loss"] for row in history.rows]
         history.best = int(np.argmax(merits))
-        if not self.team.leads:
+
+    def _publish(self, history: History) -> None:
+        """Write the files of a validation that has just happened. Doing so twice is harmless."""
+        if not (self.team.leads and history.rows and (row := history.rows[-1])["step"] == history.step):
             return
-        if improved := history.best == len(merits) - 1:
+        if improved := history.best == len(history.rows) - 1:
             self.run.save_weights(self.network)
             draw_samples(self.run, self.data.validation, lambda crop: self._logits(crop.to(self.team.device)))
         write_journal(self.run.folder, history.rows)

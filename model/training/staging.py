@@ -4,16 +4,14 @@ import math
 import shutil
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import shapely
 import zarr
 from filelock import FileLock
-from zarr.codecs import ZstdCodec
 
+from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import digest, remove
 from priorsam.pipeline.progress import Progress
@@ -31,7 +29,8 @@ NO_IMAGERY = 254  # in staged labels, which saves reading a third array
 class StagedScene:
     folder: Path
     fingerprint: str  # of the imagery alone
-    shape: Shape
+    image: ChunkedArray
+    labels: ChunkedArray
     cells: np.ndarray  # (n, 3): the row, column and labelled pixels of each crop-sized cell that has any
     class_pixels: np.ndarray
     moments: np.ndarray  # (3, bands): count, sum and sum of squares of the valid pixels
@@ -40,12 +39,20 @@ class StagedScene:
     def identity(self) -> str:
         return self.folder.name
 
+    @property
+    def shape(self) -> Shape:
+        return self.labels.tiling.scene_shape
+
     def read(self, window: Window) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Pixels, labels and validity."""
-        image, labels = _arrays(self.folder)
-        classes = labels[window.slices]
+        try:
+            pixels, classes = self.image.read(window), self.labels.read(window)
+        except DamagedChunk as error:
+            raise PriorsamError(f"The staged copy {self.folder} is damaged. Delete it and train again.") from error
+        if not self.folder.exists():  # or its missing chunks would train as ground with no imagery
+            raise PriorsamError(f"The staged copy {self.folder} was deleted. Run the command again.")
         valid = classes != NO_IMAGERY
-        return image[:, *window.slices], np.where(valid, classes, IGNORE), valid
+        return pixels, np.where(valid, classes, IGNORE), valid
 
 
 def stage(
@@ -126,22 +133,15 @@ def _write(
     cell: int,
     advance: Callable[[], None],
 ) -> None:
-    shape, codec = scene.imagery.grid.shape, ZstdCodec(level=1, checksum=True)
-    image = zarr.create_array(
-        folder / "image",
-        shape=(len(bands), *shape),
-        chunks=(len(bands), CHUNK, CHUNK),
-        dtype=scene.imagery.dtype,
-        compressors=codec,
-    )
-    label = zarr.create_array(
-        folder / "label", shape=shape, chunks=(CHUNK, CHUNK), dtype="uint8", fill_value=NO_IMAGERY, compressors=codec
-    )
+    image, label = _arrays(folder, scene, len(bands))
+    for array in (image, label):
+        zarr.create_array(array.location, **array.zarr_options())
     cells, class_pixels, moments = [], np.zeros(256, np.int64), np.zeros((3, len(bands)))
-    for window in Tiling(shape, BLOCK).windows(blocks):
+    for window in Tiling(scene.imagery.grid.shape, BLOCK).windows(blocks):
         pixels, valid = scene.read(window, bands)
         numbers = np.where(valid, labels.read(window), NO_IMAGERY)
-        image[:, *window.slices], label[window.slices] = pixels, numbers
+        image.write(window, pixels)
+        label.write(window, numbers)
 
         class_pixels += np.bincount(numbers.ravel(), minlength=256)
         for band, plane in enumerate(pixels):
@@ -161,11 +161,11 @@ def _write(
 
 def _load(folder: Path, scene: Scene) -> StagedScene:
     with np.load(folder / "summary.npz") as summary:
-        return StagedScene(folder, scene.fingerprint, scene.imagery.grid.shape, **summary)
+        image, labels = _arrays(folder, scene, summary["moments"].shape[1])
+        return StagedScene(folder, scene.fingerprint, image, labels, **summary)
 
 
-@lru_cache(maxsize=4096)
-def _arrays(folder: Path) -> tuple[Any, Any]:
-    return zarr.open_array(folder / "image", mode="r", zarr_format=3), zarr.open_array(
-        folder / "label", mode="r", zarr_format=3
-    )
+def _arrays(folder: Path, scene: Scene, bands: int) -> tuple[ChunkedArray, ChunkedArray]:
+    tiling = Tiling(scene.imagery.grid.shape, CHUNK)
+    image = ChunkedArray(str(folder / "image"), tiling, scene.imagery.dtype.type(0), (bands,))
+    return image, ChunkedArray(str(folder / "label"), tiling, np.uint8(NO_IMAGERY))

@@ -82,12 +82,15 @@ def train(
         with _only_writer(folder) if team.leads else nullcontext():
             release_sam()
             keep_freed_memory()
-            network = _initial_network(run.record, start, resuming=(folder / CHECKPOINT).exists())
+            network = _initial_network(run.record, start, resuming=existing is not None)
             used = choose_precision(precision, team.device)
             if team.leads:
                 log.info("Training on %s.", describe_device(team.device, used))
                 run.save_record()
-            history = Trainer(run, network, data, team, used == "bf16", compiled).fit(progress)
+            try:
+                history = Trainer(run, network, data, team, used == "bf16", compiled).fit(progress)
+            except torch.OutOfMemoryError as error:
+                raise PriorsamError("The GPU is out of memory. Raise --accumulate, or lower --batch-size.") from error
     best = history.rows[history.best]
     return TrainReport(history.step, int(best["step"]), best["val_miou"], best["val_loss"])
 
@@ -99,7 +102,8 @@ def _existing_run(folder: Path) -> Run | None:
         raise PriorsamError(f"{folder} exists and is not a run. Choose a new or empty folder.")
     if (folder / WEIGHTS).exists() and not (folder / CHECKPOINT).exists():
         raise PriorsamError(f"{folder} has weights but no {CHECKPOINT}, so it cannot continue. Choose another --out.")
-    return Run.open(folder)
+    # A run that failed before its first checkpoint holds nothing, so other settings may take its place.
+    return Run.open(folder) if (folder / CHECKPOINT).exists() else None
 
 
 @contextmanager

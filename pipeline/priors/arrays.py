@@ -1,19 +1,14 @@
 """One scene's arrays in a prior store."""
 
-import os
-from functools import lru_cache
 from typing import Any
 
 import numpy as np
-import zarr
-from zarr.codecs import ZstdCodec
-from zarr.storage import MemoryStore
 
 from priorsam.pipeline import files
+from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.store import ARRAYS, SceneRecord
-from priorsam.pipeline.scenes.grid import Grid
-from priorsam.pipeline.scenes.tiles import Tiling, Window
+from priorsam.pipeline.scenes.tiles import Window
 
 MISSING: dict[str, np.unsignedinteger] = {"sgo": np.uint16(65535), "sgb": np.uint8(255)}
 """Fill values, so that no reader takes a missing tile for one with no objects."""
@@ -24,9 +19,13 @@ MAX_WINDOW_OBJECTS = 1024
 
 def create_arrays(store: str, record: SceneRecord) -> None:
     """Made in memory and copied, since zarr would refuse, or wipe, arrays that another job has just made."""
+    import zarr  # here, so that reading a store starts quickly
+
+    from priorsam.pipeline.scenes.grid import Grid
+
     grid = Grid.from_json(record.grid)
     keys: dict[str, Any] = {}
-    group = zarr.create_group(MemoryStore(keys))
+    group = zarr.create_group(keys)
     a, b, c, d, e, f = grid.transform[:6]
     # Coordinates along one axis cannot describe a rotated grid. Readers then use GeoTransform.
     for axis, size, step, origin in () if b or d else (("y", grid.shape[0], e, f), ("x", grid.shape[1], a, c)):
@@ -37,17 +36,9 @@ def create_arrays(store: str, record: SceneRecord) -> None:
     if grid.wkt and not grid.gcps:
         reference["crs_wkt"] = grid.wkt
     group.create_array("spatial_ref", shape=(), dtype="int32", attributes=dict(reference))
-    for name, fill in MISSING.items():
-        group.create_array(
-            name,
-            shape=grid.shape,
-            chunks=(record.tile, record.tile),
-            dtype=fill.dtype,
-            fill_value=fill,
-            compressors=ZstdCodec(level=1, checksum=True),
-            dimension_names=["y", "x"],
-            attributes={"grid_mapping": "spatial_ref", "coordinates": "spatial_ref"},
-        )
+    for name, layer in ScenePriors(store, record).layers.items():
+        attributes: dict[str, Any] = {"grid_mapping": "spatial_ref", "coordinates": "spatial_ref"}
+        group.create_array(name, dimension_names=["y", "x"], attributes=attributes, **layer.zarr_options())
     for name in ARRAYS:
         for key in sorted(key for key in keys if key.startswith(f"{name}/")):
             files.write_bytes(f"{store}/{record.name}/{key}", keys[key].to_bytes())
@@ -58,19 +49,26 @@ class ScenePriors:
 
     def __init__(self, store: str, record: SceneRecord) -> None:
         self.store, self.name, self.tiling = store, record.name, record.tiling
+        self.layers = {
+            name: ChunkedArray(f"{store}/{record.name}/{name}", self.tiling, fill) for name, fill in MISSING.items()
+        }
 
     def has_tile(self, row: int, column: int) -> bool:
-        return all(files.exists(f"{self.store}/{self.name}/{name}/c/{row}/{column}") for name in MISSING)
+        return all(files.exists(layer.chunk(row, column)) for layer in self.layers.values())
+
+    def discard(self, row: int, column: int) -> None:
+        for layer in self.layers.values():
+            files.remove(layer.chunk(row, column))
 
     def write(self, window: Window, sgo: np.ndarray, sgb: np.ndarray) -> None:
-        self._array("sgo")[window.slices] = sgo
-        self._array("sgb")[window.slices] = sgb
+        self.layers["sgo"].write(window, sgo)
+        self.layers["sgb"].write(window, sgb)
 
     def read_layer(self, name: str, window: Window) -> np.ndarray:
         """As stored, fill values included."""
         try:
-            return self._array(name)[window.slices]
-        except (RuntimeError, ValueError) as error:
+            return self.layers[name].read(window)
+        except DamagedChunk as error:
             store = files.redact(self.store)
             raise PriorsamError(
                 f"{store} has a damaged chunk in '{self.name}'. "
@@ -81,9 +79,8 @@ class ScenePriors:
         """Objects numbered from 1 within the window, so that those of different tiles differ."""
         stored = self.read_layer("sgo", window)
         ids, count = np.zeros(window.shape, np.int32), 0
-        tiles = self.tiling.touched(window)
-        for row, column in np.ndindex(tiles.shape):
-            part = self.tiling.window(tiles.top + row, tiles.left + column).intersection(window).within(window)
+        for _, tile in self.tiling.under(window):
+            part = tile.intersection(window).within(window)
             if stored[part][0, 0] != MISSING["sgo"]:
                 present = np.bincount(stored[part].ravel()) > 0
                 present[0] = False
@@ -94,15 +91,6 @@ class ScenePriors:
     def read(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
         """What the network takes: ids below `MAX_WINDOW_OBJECTS`, and boundaries. Unwritten tiles have neither."""
         return limit_objects(self.read_ids(window)), self.read_layer("sgb", window) == 1
-
-    def _array(self, layer: str) -> Any:
-        return _open_array(f"{self.store}/{self.name}/{layer}", self.tiling, os.getpid())
-
-
-@lru_cache(maxsize=1024)
-def _open_array(location: str, tiling: Tiling, process: int) -> Any:
-    """Keyed by tiling, which is all of the metadata that can change, and by process, as S3 clients do not fork."""
-    return zarr.open_array(location, mode="r+", zarr_format=3)
 
 
 def limit_objects(ids: np.ndarray) -> np.ndarray:

@@ -70,7 +70,7 @@ def _read_tile(
             priors.read_layer("sgb", window)
     except PriorsamError:
         if verify:
-            store.discard(record, row, column)
+            priors.discard(row, column)
         return None
     return int(np.count_nonzero(areas[1:])), int(areas[1:].sum()), int(areas.sum())
 

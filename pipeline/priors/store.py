@@ -156,10 +156,6 @@ class PriorStore:
         _write_group(f"{self.location}/{record.name}", {})
         self._listing[0].difference_update(f"{record.name}/{name}" for name in ARRAYS)
 
-    def discard(self, record: SceneRecord, row: int, column: int) -> None:
-        for layer in LAYERS:
-            files.remove(f"{self.location}/{record.name}/{layer}/c/{row}/{column}")
-
     @cached_property
     def _by_content(self) -> dict[tuple[str, Shape], SceneRecord]:
         return {(record.fingerprint, record.shape): record for record in self.scenes.values()}
@@ -195,4 +191,4 @@ def _attributes(group: str) -> dict[str, Any] | None:
 def _write_group(location: str, attributes: dict[str, Any]) -> None:
     """Written directly, because zarr's own calls take milliseconds and refuse a group that another job just made."""
     metadata = {"zarr_format": 3, "node_type": "group", "attributes": attributes}
-    files.write_bytes(f"{location}/zarr.json", json.dumps(metadata, indent=1).encode())
+    files.write_bytes(f"{location}/zarr.json", json.dumps(metadata).encode())

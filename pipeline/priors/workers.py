@@ -93,17 +93,14 @@ class _DaskPool:
         self.threads, self.asked, self.last_worker = 0, float("-inf"), time.monotonic()
 
     def submit(self, job: SceneJob, row: int, column: int) -> Any:
-        return self.client.submit(build_tile, job, row, column, pure=False)
+        with self._connected():
+            return self.client.submit(build_tile, job, row, column, pure=False)
 
     def capacity(self) -> int:
         """Asked again every second, because workers come and go."""
         if (now := time.monotonic()) - self.asked > 1:
-            try:
-                if self.client.status != "running":
-                    raise OSError(self.client.status)
+            with self._connected():
                 self.threads, self.asked = sum(self.client.nthreads().values()), now
-            except OSError as error:
-                raise PriorsamError("Lost the scheduler. Finished tiles are kept: run the command again.") from error
             if self.threads:
                 self.last_worker = now
             elif now - self.last_worker > self.wait:
@@ -112,6 +109,18 @@ class _DaskPool:
                     "start workers and run the command again, with a longer --wait if they queue."
                 )
         return 4 * self.threads + 4
+
+    @contextmanager
+    def _connected(self) -> Iterator[None]:
+        lost = PriorsamError("Lost the scheduler. Finished tiles are kept: run the command again.")
+        if self.client.status != "running":
+            raise lost
+        try:
+            yield
+        except Exception as error:
+            if isinstance(error, OSError) or self.client.status != "running":
+                raise lost from error
+            raise
 
 
 def _visible_gpus() -> list[str]:

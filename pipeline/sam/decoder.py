@@ -60,7 +60,7 @@ class GridDecoder:
 
         def after_first_layer(batch: slice) -> Factors:
             # Made twice, because keeping them for all prompts would take a gigabyte.
-            attention = dot_by_head(keys1[batch], self.first_queries).softmax(1)
+            attention = dot_by_head(keys1[batch], self.first_queries).contiguous().softmax(1)
             unscaled = torch.ones_like(attention[:, :1, 0])
             return Factors(unscaled, attention, with_constant(values1[batch])).normalised(self.first_norm)
 
@@ -75,7 +75,8 @@ class GridDecoder:
         queries = self.final_gather.queries(tokens + prompts)
         for batch in batches:
             image = after_first_layer(batch)
-            scores = dot_by_head(keys2[batch], self.second_query_rest, image.dot(self.second_queries, keys2[batch]))
+            scores = image.dot(self.second_queries, keys2[batch])
+            scores += dot_by_head(keys2[batch], self.second_query_rest)
             image = image.plus(scores.softmax(1), values2[batch]).normalised(self.second_norm)
             outputs = tokens[batch] + self.final_gather.output(self.final_gather.attend(queries[batch], image))
             yield from self._masks(self.decoder.transformer.norm_final_attn(outputs), image, min_iou)
@@ -127,7 +128,7 @@ class _Gather:
         return _scaled(_split_heads(self.attention.q_proj(tokens)))
 
     def attend(self, queries: Tensor, image: Factors) -> Tensor:
-        scores = dot_by_head(queries, self.key_position, image.dot(self.keys, queries))
+        scores = image.dot(self.keys, queries).add_(dot_by_head(queries, self.key_position))
         return image.mix(self.values, scores.softmax(3))
 
     def output(self, gathered: Tensor) -> Tensor:

@@ -54,14 +54,14 @@ class MaskGenerator:
 
     def generate(self, tile: np.ndarray, filters: MaskFilters) -> Masks:
         """Masks of a (height, width, 3) uint8 tile."""
-        embedding = self.embed(tile)
         while True:
             try:
-                return self.decode(embedding, tile.shape[:2], filters)
+                return self.decode(self.embed(tile), tile.shape[:2], filters)
             except torch.OutOfMemoryError:
                 if self.batches.attend == 1:
                     raise
                 self.batches = Batches(self.batches.attend // 2, max(1, self.batches.upscale // 2))
+                self.encoder.budget = max(self.encoder.budget // 2, ENCODER_BUDGET["cpu"])
 
     @torch.inference_mode()
     def embed(self, tile: np.ndarray) -> Tensor:

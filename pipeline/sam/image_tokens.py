@@ -75,7 +75,8 @@ class Factors:
 
     def dot(self, projection: Projection, vectors: Tensor) -> Tensor:
         """Each of the (p, u, h, e) vectors times its head of every projected image token: (p, u, h, n)."""
-        products = dot_by_head(vectors, projection.image).mul_(self.scale[:, None])
+        with_image = dot_by_head(vectors, projection.image)
+        products = torch.mul(with_image, self.scale[:, None], out=with_image.new_empty(with_image.shape))
         with_update = torch.einsum("puhe,ptghe->puhtg", vectors, self._update(projection))
         products.flatten(1, 2).baddbmm_(with_update.flatten(3).flatten(1, 2).to(products.dtype), self._flat_weights)
         return products
@@ -117,13 +118,11 @@ def with_constant(values: Tensor) -> Tensor:
     return F.pad(values, (0, 1), value=1.0)
 
 
-def dot_by_head(vectors: Tensor, image: Tensor, add_to: Tensor | None = None) -> Tensor:
-    """(p, t, h, e) vectors times an (h, e, n) image that all prompts share: (p, t, h, n)."""
-    out = image.new_empty(*vectors.shape[:3], image.shape[2]) if add_to is None else add_to
-    _heads_first(out).baddbmm_(_heads_first(vectors.to(image.dtype)), image, beta=int(add_to is not None))
-    return out
+def dot_by_head(vectors: Tensor, image: Tensor) -> Tensor:
+    """(p, t, h, e) vectors times an (h, e, n) image that all prompts share: (p, t, h, n), stored heads first."""
+    return (_heads_first(vectors.to(image.dtype)) @ image).transpose(0, 1).unflatten(0, vectors.shape[:2])
 
 
 def _heads_first(x: Tensor) -> Tensor:
-    """(p, t, h, ·) as (h, p·t, ·). A view, so a product can be written straight into the final layout."""
+    """(p, t, h, ·) as (h, p·t, ·), so that one product for each head serves all prompts."""
     return x.flatten(0, 1).transpose(0, 1)

@@ -81,7 +81,7 @@ def scene_stretch(imagery: Imagery, bands: Sequence[int]) -> Stretch:
 
 def to_rgb(pixels: np.ndarray, valid: np.ndarray, stretch: Stretch) -> np.ndarray:
     """Three bands as a (height, width, 3) uint8 picture, black where there is no imagery."""
-    picture = np.moveaxis(pixels, 0, 2)
+    picture = np.stack(list(pixels), axis=2)
     if stretch is not None:
         low, high = np.array(stretch).T
         picture = ((picture - low) * (255 / np.where(high > low, high - low, 1))).round().clip(0, 255) * valid[

@@ -118,6 +118,8 @@ def open_dataset(location: str, mode: str = "r", **profile: object) -> DatasetRe
     """`rasterio.open`, for files that may well have no georeference."""
     if "GDAL_CACHEMAX" not in os.environ:
         rasterio.env.set_gdal_config("GDAL_CACHEMAX", BLOCK_CACHE)
+    if not is_remote(location):  # asking for each sidecar beats listing a folder of thousands of scenes
+        rasterio.env.set_gdal_config("GDAL_DISABLE_READDIR_ON_OPEN", True)
     if location.startswith("s3://"):
         _use_fsspecs_endpoint(location)
     # Not catch_warnings, which is unsafe in threads.

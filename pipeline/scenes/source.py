@@ -1,11 +1,12 @@
 """From what a user names (a raster, a folder, a manifest) to a list of scenes."""
 
 import posixpath
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib import resources
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import Location, absolute, exists, is_folder, is_remote, redact, walk
@@ -23,7 +24,6 @@ class Source:
     scenes: tuple[Scene, ...]
     manifest: Manifest | None = None
     root: Location | None = None  # as the user gave it
-    is_one_raster: bool = False
     image_faults: tuple[str, ...] = ()
     label_faults: tuple[tuple[str, str], ...] = ()  # (split, message). They stop only work that needs those labels
 
@@ -60,11 +60,7 @@ def _find(source: Location, root: Location | None) -> Source:
         return Source(redact(source), tuple(scenes), image_faults=tuple(_clashes(scenes)))
     if location.lower().endswith(".toml"):
         return _from_manifest(location, redact(source), root)
-    return Source(
-        redact(source),
-        (Scene(_name(redact(location), posixpath.dirname(redact(location))), location),),
-        is_one_raster=True,
-    )
+    return Source(redact(source), (Scene(_name(redact(location), posixpath.dirname(redact(location))), location),))
 
 
 def open_manifest(manifest: Location, root: Location | None = None, strict: bool = True) -> tuple[Source, Manifest]:
@@ -115,9 +111,7 @@ def _from_manifest(location: str, label: str, root: Location | None) -> Source:
                 for path in missing
             ]
         scenes += _scenes_of(group, images, finder, manifest.resolution, label_faults)
-    return Source(
-        label, tuple(scenes), manifest, root, False, tuple(image_faults + _clashes(scenes)), tuple(label_faults)
-    )
+    return Source(label, tuple(scenes), manifest, root, tuple(image_faults + _clashes(scenes)), tuple(label_faults))
 
 
 def _scenes_of(
@@ -158,12 +152,11 @@ def _scenes_of(
 
 def _name(image: str, root: str) -> str:
     """The path from the root without the suffix. For an image outside the root, from the folder that they share."""
-    path = PurePosixPath(redact(image) if is_remote(image) else image)
-    base = next(
-        (folder for folder in (PurePosixPath(root), *PurePosixPath(root).parents) if folder in path.parents),
-        path.parent,
-    )
-    return unicodedata.normalize("NFC", str(path.relative_to(base).with_suffix("")))
+    path = redact(image) if is_remote(image) else image
+    while root and not path.startswith(f"{root}/"):
+        root = root.rpartition("/")[0]
+    relative = path.removeprefix(root).rpartition("://")[2].lstrip("/")
+    return unicodedata.normalize("NFC", re.sub(r"\.[^./]*$", "", relative))
 
 
 def _clashes(scenes: Sequence[Scene]) -> list[str]:

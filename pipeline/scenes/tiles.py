@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -86,6 +87,12 @@ class Tiling:
         top, left = window.top // self.size, window.left // self.size
         rows, columns = -(-window.bottom // self.size) - top, -(-window.right // self.size) - left
         return Window(top, left, rows, columns).clipped(self.shape)
+
+    def under(self, window: Window) -> Iterator[tuple[tuple[int, int], Window]]:
+        """The (row, column) and window of each tile that a window touches."""
+        tiles = self.touched(window)
+        for tile in product(range(tiles.top, tiles.bottom), range(tiles.left, tiles.right)):
+            yield tile, self.window(*tile)
 
     def windows(self, chosen: np.ndarray | None = None) -> Iterator[Window]:
         return (self.window(*tile) for tile in positions(np.ones(self.shape, bool) if chosen is None else chosen))
