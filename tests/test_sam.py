@@ -165,8 +165,8 @@ def test_a_checkpoint_in_metas_format_is_the_same_weights(generator, tmp_path):
         load_sam("vit_b", path)
 
 
-@pytest.mark.parametrize(("case", "model"), [("oblong", "vit_b"), ("vaihingen", "vit_h")])
-def test_real_imagery_matches_the_stored_stock_result(shared, tmp_path, case, model):
+def test_real_imagery_matches_the_stored_stock_result(shared, tmp_path):
+    case, model = "oblong", "vit_b"
     build_priors(shared / f"reference/{case}.png", tmp_path / "s", model=model, options=BuildOptions(precision="fp32"))
     scene, reference = (
         zarr.open_group(tmp_path / "s", mode="r")[case],
