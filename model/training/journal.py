@@ -41,7 +41,9 @@ def write_journal(folder: Path, rows: list[dict[str, float]]) -> None:
 
 
 def draw_samples(run: Run, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> None:
-    batch = default_collate([crops[i] for i in np.unique(np.linspace(0, len(crops) - 1, SAMPLES, dtype=int))])
+    labelled = np.array([cell.labelled for cell in crops.cells])
+    fuller = np.flatnonzero(labelled >= np.median(labelled))
+    batch = default_collate([crops[i] for i in fuller[np.unique(np.linspace(0, len(fuller) - 1, SAMPLES, dtype=int))]])
     imagery, palette = run.record.imagery, class_palette(run.record.classes)
     shown = [0, 1, 2] if len(imagery.bands) >= 3 else [0, 0, 0]
     spread = [[imagery.mean[band] + sign * 2 * imagery.std[band] for sign in (-1, 1)] for band in shown]
