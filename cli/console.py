@@ -93,3 +93,4 @@ def reporting() -> Iterator[Progress]:
         if not display.disable:
             display.stop()
         log.removeHandler(notes)
+        log.propagate = True

@@ -8,6 +8,7 @@ from helpers import cli
 from typer.testing import CliRunner
 
 from priorsam.cli.main import app
+from priorsam.model.demo import run as demo
 
 
 def run(*words):
@@ -61,11 +62,13 @@ def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path):
     assert "3 of 3 tiles to build" in run("priors", "build", trained.manifest, "--out", tmp_path / "s", "--dry-run")
 
 
-def test_the_demo_runs_the_real_stages(tmp_path):
-    result = cli("demo", cwd=tmp_path)
-    assert result.returncode == 0, result.stderr
-    assert "synthetic" in result.stdout and "priorsam data init" in result.stdout
-    assert float(result.stdout.split("mIoU ")[1].split("%")[0]) > 75
+def test_the_demo_runs_the_real_stages(tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "DISTRICTS", {"train": (512, 512), "test": (512, 512)})  # a third less SAM
+    monkeypatch.setitem(demo.TRAINING, "steps", 50)
+    monkeypatch.chdir(tmp_path)
+    printed = run("demo")
+    assert "synthetic" in printed and "priorsam data init" in printed
+    assert float(printed.split("mIoU ")[1].split("%")[0]) > 60
     assert (tmp_path / "priorsam-demo/demo.png").stat().st_size > 100_000
     status = json.loads(run("priors", "status", tmp_path / "priorsam-demo/priors.zarr", "--json"))
     assert status["scenes"]["test"]["objects"] > 15

@@ -3,7 +3,6 @@
 import errno
 import queue
 from collections.abc import Iterator, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -183,9 +182,7 @@ def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, prog
         del running[id(task)]
         record = task.scene.record
         try:
-            # Fetching a result from a cluster is a round trip, and only a scene's first is of use.
-            first = record.device is None and record.name not in noted
-            engine = future.result() if first or future.exception() else None
+            engine = pool.outcome(future)
         except Exception as error:
             if isinstance(error, BuildStopped) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
                 raise
@@ -205,9 +202,7 @@ def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, prog
             )
         else:
             done += 1
-            if engine:
-                if not noted and not isinstance(future, Future):  # a worker's own note stays on the worker
-                    log.info("Workers run SAM on %s in %s.", *engine)
+            if engine and record.device is None and record.name not in noted:
                 noted.add(record.name)
                 store.save(replace(record, device=engine[0], precision=engine[1]))
         progress("Building priors", done + failed, total)

@@ -37,6 +37,10 @@ class Pool(Protocol):
     def submit(self, job: SceneJob, row: int, column: int) -> Any:
         """A future of `build_tile`."""
 
+    def outcome(self, future: Any) -> tuple[str, str] | None:
+        """What a finished future returned or raised. Never waits."""
+        return future.result()
+
     def capacity(self) -> int:
         """How many tiles to keep in flight. Raises if no tile can ever run again."""
 
@@ -61,7 +65,7 @@ def open_pool(workers: Workers, device: Device) -> Iterator[Pool]:
         executor.shutdown(cancel_futures=True)
 
 
-class _Inline:
+class _Inline(Pool):
     """On a CPU there is nothing to overlap, and the main thread answers Ctrl-C at once."""
 
     def submit(self, job: SceneJob, row: int, column: int) -> Future:
@@ -77,7 +81,7 @@ class _Inline:
 
 
 @dataclass
-class _ThreadPool:
+class _ThreadPool(Pool):
     executor: ThreadPoolExecutor
 
     def submit(self, job: SceneJob, row: int, column: int) -> Future:
@@ -87,14 +91,27 @@ class _ThreadPool:
         return 2 * THREADS
 
 
-class _DaskPool:
+class _DaskPool(Pool):
     def __init__(self, client: Any, wait: float) -> None:
         self.client, self.wait = client, wait
+        self.engine: tuple[str, str] | None = None
         self.threads, self.asked, self.last_worker = 0, float("-inf"), time.monotonic()
 
     def submit(self, job: SceneJob, row: int, column: int) -> Any:
         with self._connected():
+            # Fetching a result is a round trip, and waits forever if the last worker has just died. So results are
+            # fetched in the background, and only until one has named the device.
+            if self.engine is None:
+                return self.client.get_executor(pure=False).submit(build_tile, job, row, column)
             return self.client.submit(build_tile, job, row, column, pure=False)
+
+    def outcome(self, future: Any) -> tuple[str, str] | None:
+        if isinstance(future, Future) or future.status in ("error", "cancelled"):
+            engine = future.result()
+            if engine and self.engine is None:
+                self.engine = engine
+                log.info("Workers run SAM on %s in %s.", *engine)
+        return self.engine
 
     def capacity(self) -> int:
         """Asked again every second, because workers come and go."""
