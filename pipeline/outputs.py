@@ -2,7 +2,7 @@
 
 import mmap
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -33,6 +33,11 @@ def claim(path: Path, expected: str | None = None) -> bool:
             if (start := contents.find(_MARK.encode())) >= 0:
                 return expected is not None and contents[start : start + len(expected)] == expected.encode()
     raise PriorsamError(f"{path} exists and priorsam did not write it. Choose another name, or move it away.")
+
+
+def claim_all(paths: Iterable[Path], expected: str) -> bool:
+    """Every path is checked, even after one that is not done, so that no foreign file among them is replaced."""
+    return False not in [claim(path, expected) for path in paths]
 
 
 @contextmanager

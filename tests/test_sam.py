@@ -2,6 +2,7 @@
 
 import copy
 from collections import Counter
+from dataclasses import astuple
 from functools import partial
 
 import numpy as np
@@ -9,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import zarr
+from devices import DEVICES
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
@@ -16,7 +18,9 @@ from segment_anything import SamPredictor
 from segment_anything.modeling import ImageEncoderViT
 from segment_anything.utils.amg import batched_mask_to_box, calculate_stability_score
 from stock import object_agreement, stock_objects
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from priorsam.model.demo.town import draw_town
 from priorsam.pipeline.errors import PriorsamError
@@ -25,17 +29,12 @@ from priorsam.pipeline.priors.painting import boundaries, paint_objects
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.decoder import Batches, GridDecoder
 from priorsam.pipeline.sam.encoder import Encoder
-from priorsam.pipeline.sam.generator import BATCHES, MaskFilters, MaskGenerator, _shape_in_frame
+from priorsam.pipeline.sam.generator import BATCHES, MaskFilters, MaskGenerator, _geometry, _shape_in_frame
 from priorsam.pipeline.sam.masks import TileResize
 from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.sam.weights import load_sam, weights_identity
 
 CPU = torch.device("cpu")
-DEVICES = [
-    "cpu",
-    pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no CUDA device")),
-    pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="no MPS device")),
-]
 SPARSE = PriorSettings(model="vit_b", points_per_side=7, stability=0.9, max_objects=12)
 TILE = np.ascontiguousarray(np.moveaxis(draw_town(301, 350, seed=3)[0], 0, 2))
 
@@ -61,6 +60,12 @@ def test_real_weights_give_the_stock_generators_objects(device, stock_result):
     assert stock_result.max() >= 10
     assert np.mean(ours == stock_result) > 0.999
     assert object_agreement(ours, stock_result) == 1
+
+
+@pytest.mark.parametrize("device", DEVICES[1:2])
+def test_bf16_on_a_gpu_finds_nearly_the_same_objects(device, stock_result):
+    ours = paint_objects(MaskGenerator(load_sam("vit_b"), torch.device(device), torch.bfloat16), TILE, SPARSE)
+    assert object_agreement(ours, stock_result) > 0.75
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
@@ -134,6 +139,48 @@ def test_at_gpu_batch_sizes_the_calls_do_not_grow_with_the_masks(generator, embe
         counts.append((len(masks.areas), calls.names))
     assert counts[3][0] > 2 * counts[1][0]
     assert counts[3][1] == counts[1][1]
+
+
+class OnHost(torch.Tensor):
+    """Marks what has been copied from the device, and all that is computed from it."""
+
+
+class Waits(TorchFunctionMode):
+    """Lists the calls that would stop the host until a GPU had caught up."""
+
+    READS = ("cpu", "item", "tolist", "numpy", "__int__", "__float__", "__bool__", "__index__", "equal")
+    SIZED_BY_VALUES = ("nonzero", "argwhere", "nms", "unique", "masked_select", "bincount", "repeat_interleave")
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        name, result = function.__name__.split(".")[0], function(*args, **(kwargs or {}))
+        if args and isinstance(args[0], OnHost):
+            return result.as_subclass(torch.Tensor) if name == "to" and isinstance(args[1], torch.device) else result
+        indices = tree_leaves(args[1]) if name in ("__getitem__", "__setitem__") else []
+        if name in self.READS + self.SIZED_BY_VALUES or any(getattr(i, "dtype", None) == torch.bool for i in indices):
+            self.names.append(name)
+        return result.as_subclass(OnHost) if name == "cpu" else result
+
+
+def test_at_gpu_batch_sizes_a_tile_waits_for_the_device_at_most_ten_times(generator, monkeypatch):
+    # A sixteenth of the prompts, in as many batches. With these filters every prompt is upscaled.
+    monkeypatch.setattr(generator, "batches", Batches(*(size // 16 for size in astuple(BATCHES["cuda"]))))
+    settings = PriorSettings(points_per_side=8, predicted_iou=0, stability=0.5)
+    _geometry(TILE.shape[:2], settings.points_per_side, CPU)  # made once for all tiles of a shape
+    with Waits() as waits:
+        assert paint_objects(generator, TILE, settings).max() > 10
+    assert {"cpu", "nonzero", "nms"} <= set(waits.names)
+    assert len(waits.names) <= 10
+
+
+def test_masks_under_the_smallest_area_are_dropped(generator, embedding, monkeypatch):
+    monkeypatch.setattr(generator, "embed", lambda tile: embedding)
+    areas = generator.generate(TILE, MaskFilters(4, 0.5, 0.5)).areas
+    settings = PriorSettings(points_per_side=4, predicted_iou=0.5, stability=0.5, min_area=int(areas.median()))
+    assert paint_objects(generator, TILE, settings).max() == (areas >= settings.min_area).sum() < len(areas)
 
 
 def test_running_out_of_memory_halves_the_batch(generator, embedding, monkeypatch):

@@ -15,7 +15,7 @@ from priorsam.model.inference.maps import MapFiles, write_map
 from priorsam.model.inference.predictor import MapOptions, Predictor
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import Location, absolute, replacing
-from priorsam.pipeline.outputs import claim, stamp
+from priorsam.pipeline.outputs import claim, claim_all, stamp
 from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.scene import Scene
@@ -74,7 +74,7 @@ def predict(
         made_from = stamp(
             predictor.identity, scene.native.fingerprint, aoi, how.use_priors, how.tta, how.overlap, extras.simplify
         )
-        if sum(claim(path, made_from) for path in files.paths) < len(files.paths):
+        if not claim_all(files.paths, made_from):
             todo.append((scene, files, made_from))
     if len(todo) < len(scenes):
         log.info("%d of %d maps are done already.", len(scenes) - len(todo), len(scenes))

@@ -8,7 +8,7 @@ import shapely
 
 from priorsam.pipeline.errors import raise_all
 from priorsam.pipeline.files import Location
-from priorsam.pipeline.outputs import claim, create_draft, publish, scratch_folder, stamp
+from priorsam.pipeline.outputs import claim_all, create_draft, publish, scratch_folder, stamp
 from priorsam.pipeline.polygons import area_field, trace
 from priorsam.pipeline.priors.arrays import MISSING, ScenePriors
 from priorsam.pipeline.priors.seams import edge_of, joined_numbers, seam_pairs
@@ -32,7 +32,7 @@ def export_priors(store: Location, out: Location, *, vector: bool = False, progr
     for name, record in opened.scenes.items():
         paths = [Path(out, f"{name}.{ending}") for ending in ("sgo.tif", "sgb.tif", "objects.gpkg")[: 2 + vector]]
         made_from = stamp(opened.settings, opened.weights, record.fingerprint, record.shape, record.tiles)
-        if sum(claim(path, made_from) for path in paths) < len(paths):
+        if not claim_all(paths, made_from):
             todo.append((record, paths, made_from))
         written += paths
     for record, paths, made_from in track(todo, "Exporting scenes", len(todo), progress):

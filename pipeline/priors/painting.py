@@ -19,8 +19,9 @@ def paint_objects(generator: "MaskGenerator", tile: np.ndarray, settings: PriorS
     masks = generator.generate(tile, filters)
     areas, order = masks.areas.sort(descending=True, stable=True)
     limit = math.ceil(settings.max_objects * tile.shape[0] * tile.shape[1] / 256**2)
-    kept = order[: min(limit, int((areas >= settings.min_area).sum()))]
-    return masks.resize.overlay(masks.logits[kept]).cpu().numpy().astype(np.uint16)
+    # Small masks come last and are emptied, since counting them would wait for the device.
+    logits = masks.logits[order[:limit]].masked_fill_(areas[:limit, None, None] < settings.min_area, -1)
+    return masks.resize.overlay(logits).cpu().numpy().astype(np.uint16)
 
 
 def boundaries(ids: np.ndarray, valid: np.ndarray | None = None) -> np.ndarray:

@@ -38,7 +38,8 @@ class _Axis:
     def extent(self, full: Tensor, mask: Tensor, block: Tensor, touched: Tensor) -> tuple[Tensor, Tensor]:
         """Each mask's first and last pixel, from its (m, blocks) full blocks and the pixels touched in the others."""
         hits = full[:, :, None].expand(-1, -1, touched.shape[1]).float().contiguous()
-        hits = hits.index_put_((mask, block), touched, accumulate=True).flatten(1) > 0
+        hits.flatten(0, 1).index_add_(0, mask * full.shape[1] + block, touched)
+        hits = hits.flatten(1) > 0
         pixels = self.pixels.flatten()
         return pixels.where(hits, self.size).amin(1), pixels.where(hits, 0).amax(1)
 
