@@ -20,6 +20,10 @@ class TrainSettings(Settings):
     pretrained: bool = True
     fusion: FusionKind = "acmf"
     ssp: Literal["shared", "independent"] = "shared"
+    object_pooling: bool = True
+    """Before the head, each pixel also sees the mean features of its object."""
+    object_edges: bool = True
+    """Outside training, logits are enlarged without blurring across the edges of objects."""
     width: int = Field(default=256, ge=8)
     """Channels of the fused maps and the decoder."""
     crop: Literal[64, 128, 256, 512] = 256
@@ -47,8 +51,8 @@ class TrainSettings(Settings):
 
     class_balance: float = Field(default=0.33, ge=0, le=1)
     """Cross-entropy weighs a class by its share of pixels to the minus this power."""
-    object_loss: float = Field(default=1.0, ge=0)
-    boundary_loss: float = Field(default=0.1, ge=0)
+    object_loss: float = Field(default=0.0, ge=0)
+    boundary_loss: float = Field(default=0.0, ge=0)
     prior_dropout: float = Field(default=0.15, ge=0, lt=1)
     """The share of crops that the network sees without priors, so that it can also map without them."""
     jitter: float = Field(default=0.1, ge=0, le=1)
@@ -60,6 +64,8 @@ class TrainSettings(Settings):
 
 
 PAPER_RECIPE = {
+    "object_pooling": False,
+    "object_edges": False,
     "epochs": 200,
     "batch_size": 16,
     "optimizer": "sgd",
@@ -70,6 +76,8 @@ PAPER_RECIPE = {
     "clip": None,
     "select": "loss",
     "class_balance": 0.0,
+    "object_loss": 1.0,
+    "boundary_loss": 0.1,
     "prior_dropout": 0.0,
     "jitter": 0.0,
 }

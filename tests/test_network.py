@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from itertools import product
 
 import pytest
 import torch
@@ -9,10 +10,12 @@ from helpers import blocks
 from priorsam.model.network.acmf import Fusion, GatePlane
 from priorsam.model.network.adapter import Adapter, PriorBranch
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
+from priorsam.model.network.objects import ObjectPooling, enlarge_to_edges
 from priorsam.model.training.losses import boundary_loss, cross_entropy, object_loss
 from priorsam.pipeline.priors.painting import boundaries
 
 STRIDES = (4, 8, 16, 32)
+OBJECTS = {"object_pooling": True, "object_edges": True}
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +79,8 @@ def test_independent_ssp_has_four_times_the_parameters():
         {"fusion": "concat"},
         {"fusion": "none"},
         {"ssp": "independent"},
+        OBJECTS,
+        OBJECTS | {"fusion": "none"},
         {"backbone": "swin_tiny_patch4_window7_224"},
     ],
 )
@@ -93,12 +98,46 @@ def test_every_variant_trains_all_its_parameters_and_ignores_id_values(variant):
 
 def test_a_training_pass_leaves_no_tensor_on_the_cpu_and_never_waits_for_the_device():
     """Meta tensors have no values to wait for, and refuse to mix with a CPU's."""
-    network = PriorSamDBNet(Architecture(3, backbone="test_resnet", width=8, size=64)).to("meta")
+    network = PriorSamDBNet(Architecture(3, backbone="test_resnet", width=8, size=64, **OBJECTS)).to("meta")
     image, sgo = torch.empty(2, 3, 64, 64, device="meta"), torch.empty(2, 64, 64, dtype=torch.int32, device="meta")
     logits = network(image, sgo, sgo > 1)
     arguments = logits.softmax(1), sgo, sgo > 1
     (cross_entropy(logits, sgo.long()) + object_loss(*arguments) + boundary_loss(*arguments)).backward()
     assert all(parameter.grad.is_meta for parameter in network.parameters())
+    assert network.eval()(image, sgo, sgo > 1).is_meta
+
+
+def test_a_seed_gives_every_variant_the_same_image_branch_and_decoder():
+    def start(**variant):
+        torch.manual_seed(3)
+        return PriorSamDBNet(Architecture(3, backbone="test_resnet", width=8, size=64, **variant)).state_dict()
+
+    plain = start(fusion="none")
+    for fused in (start(**OBJECTS), start(fusion="concat", ssp="independent")):
+        assert all(tensor.equal(fused[name]) for name, tensor in plain.items())
+
+
+def test_object_pooling_equals_a_loop_over_each_samples_objects():
+    pooling, x, ids = ObjectPooling(5), torch.randn(2, 5, 6, 7), torch.randint(4, (2, 6, 7))
+    expected = x.clone()
+    for sample, number in product(range(2), range(1, 4)):
+        own = x[sample][:, inside := ids[sample] == number]
+        pairs = torch.cat([own, own.mean(1, keepdim=True).expand_as(own)])
+        expected[sample][:, inside] += pooling.mix(pairs[:, :, None])[:, :, 0]
+    torch.testing.assert_close(pooling(x, ids.repeat_interleave(4, 1).repeat_interleave(4, 2)), expected)
+
+
+def test_enlarging_is_bilinear_within_one_object():
+    logits, sgo = torch.randn(2, 3, 5, 7), torch.tensor([0, 9])[:, None, None].expand(2, 20, 28)
+    torch.testing.assert_close(enlarge_to_edges(logits, sgo), F.interpolate(logits, scale_factor=4, mode="bilinear"))
+
+
+@pytest.mark.parametrize("edge", [7, 8, 9, 10])
+@pytest.mark.parametrize("turned", [False, True])
+def test_enlarging_moves_a_class_boundary_onto_an_objects_edge(edge, turned):
+    logits, sgo = torch.tensor([1.0, 1, -1, -1]).expand(1, 1, 4, 4), (torch.arange(16) < edge).int().expand(1, 16, 16)
+    logits, sgo = (logits.mT, sgo.mT) if turned else (logits, sgo)
+    assert (enlarge_to_edges(logits, sgo)[:, 0] > 0).equal(sgo > 0)
 
 
 def test_models_import_without_the_file_libraries():

@@ -7,6 +7,7 @@ import sys
 import numpy as np
 import pytest
 import torch
+from devices import DEVICES
 from helpers import (
     CLASSES,
     TINY,
@@ -24,6 +25,7 @@ from helpers import (
 from typer.testing import CliRunner
 
 from priorsam.cli.main import app
+from priorsam.model.inference.predictor import MapOptions
 from priorsam.model.run import Run
 from priorsam.model.scoring.evaluate import evaluate
 from priorsam.model.training.data import load_data
@@ -87,14 +89,13 @@ def test_the_network_learns_what_only_the_priors_show(tmp_path, trained):
 
 
 def test_a_killed_run_ends_with_the_same_weights(trained, tmp_path):
-    words = {
-        name: command(*train_words(trained, tmp_path / name, steps=60, batch_size=2)) for name in ("calm", "killed")
-    }
+    settings = {"steps": 60, "batch_size": 2, "object_loss": 1, "boundary_loss": 0.1}
+    words = {name: command(*train_words(trained, tmp_path / name, **settings)) for name in ("calm", "killed")}
     subprocess.run(words["calm"], check=True)
     with subprocess.Popen(words["killed"]) as process:
         wait_until(lambda: (tmp_path / "killed/metrics.csv").exists() and len(history(tmp_path / "killed")) == 2)
         process.kill()
-    assert len(history(tmp_path / "killed")) == 2
+    assert len(rows := history(tmp_path / "killed")) == 2 and rows[0]["object_loss"] and rows[0]["boundary_loss"]
     subprocess.run(words["killed"], check=True)
     calm, killed = (torch.load(tmp_path / name / "checkpoint.pt")["network"] for name in words)
     assert all(calm[name].equal(killed[name]) for name in calm)
@@ -195,6 +196,16 @@ def test_bf16_training_learns(trained, tmp_path):
     train(trained.manifest, tmp_path / "run", priors=trained.store, steps=21, batch_size=2, precision="bf16", **TINY)
     first, second = history(tmp_path / "run")
     assert second["cross_entropy"] < first["cross_entropy"]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_run_from_any_device_maps_alike_there_and_on_a_cpu(trained, tmp_path, device):
+    train(trained.manifest, tmp_path / "run", priors=trained.store, steps=40, device=device, object_loss=1, **TINY)
+    there, on_cpu = (
+        evaluate(tmp_path / "run", trained.manifest, options=MapOptions(build=BuildOptions(device=where))).miou
+        for where in (device, "cpu")
+    )
+    assert there == pytest.approx(on_cpu, abs=0.02) and there > 0.7
 
 
 @pytest.mark.parametrize(

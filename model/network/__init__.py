@@ -1,1 +1,1 @@
-"""The network, one file per part. Needs only torch and timm."""
+"""The network, one file per part. It imports no library for files."""

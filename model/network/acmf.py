@@ -17,12 +17,13 @@ class Fusion(nn.Module):
         self.image = nn.Sequential(nn.Conv2d(image_channels, width, 1, bias=False), nn.BatchNorm2d(width))
         if kind == "none":
             return
-        self.prior = nn.Conv2d(prior_channels, width, 1)
-        if kind == "concat":
-            self.merge = nn.Conv2d(2 * width, width, 1)
-        else:
-            self.attention = GatePlane(2 * width, 7)
-            self.beta = nn.Parameter(torch.ones(()))
+        with torch.random.fork_rng([]):  # later layers start the same whatever the kind
+            self.prior = nn.Conv2d(prior_channels, width, 1)
+            if kind == "concat":
+                self.merge = nn.Conv2d(2 * width, width, 1)
+            else:
+                self.attention = GatePlane(2 * width, 7)
+                self.beta = nn.Parameter(torch.ones(()))
 
     def forward(self, image: Tensor, prior: Tensor | None) -> Tensor:
         st = self.image(image)

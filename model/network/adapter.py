@@ -4,10 +4,11 @@ The paper's parameters, computed in a folded form that tests/test_network.py hol
 
 - A pixel's input (in an object or not, on a boundary or not) has four states. So the 1x1 convolution and its ReLU are
   a table of four rows, and the 3x3 convolution after them is a convolution of a one-hot image.
-- Averaging commutes with SSP's 1x1 convolution, so that runs after pooling.
+- Averaging commutes with SSP's 1x1 convolution, so that runs wherever there is least to project.
 """
 
 from collections.abc import Sequence
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -32,8 +33,10 @@ class Adapter(nn.Module):
         states = in_object.long() + 2 * on_boundary.long()
         # A GPU convolves faster than it can stop to find the distinct patterns, and a traced graph needs fixed shapes.
         by_pattern = states.device.type == "cpu" and not torch.compiler.is_compiling()
-        finest = self.project((self._pool_patterns if by_pattern else self._pool_convolution)(states))
-        return [finest] + [F.avg_pool2d(finest, stride // self.strides[0]) for stride in self.strides[1:]]
+        levels = [(self._pool_patterns if by_pattern else self._pool_convolution)(states)]
+        for finer, coarser in pairwise(self.strides):
+            levels.append(F.avg_pool2d(levels[-1], coarser // finer))
+        return levels
 
     def _kernel(self) -> Tensor:
         """(channels, states, 3, 3)."""
@@ -45,7 +48,7 @@ class Adapter(nn.Module):
     def _pool_convolution(self, states: Tensor) -> Tensor:
         one_hot = (states[..., None] == torch.arange(STATES, device=states.device)).permute(0, 3, 1, 2)
         mixed = F.conv2d(one_hot.to(self.mix.weight.dtype), self._kernel(), self.mix.bias, padding=1)
-        return F.avg_pool2d(F.relu(mixed), self.strides[0])
+        return self.project(F.avg_pool2d(F.relu(mixed), self.strides[0]))
 
     def _pool_patterns(self, states: Tensor) -> Tensor:
         """The same, with no full-resolution map: a batch has only a few thousand distinct 3x3 neighbourhoods."""
@@ -61,7 +64,8 @@ class Adapter(nn.Module):
         numbers = torch.empty(base**9, dtype=torch.long).index_copy_(0, patterns, torch.arange(len(patterns)))
         digits = patterns[:, None] // base ** torch.arange(9) % base
         one_hot = (digits[:, None] == torch.arange(STATES)[:, None]).flatten(1).to(self.mix.weight.dtype)
-        responses = F.relu(F.linear(one_hot, self._kernel().flatten(1), self.mix.bias)).to(one_hot.dtype)
+        responses = F.relu(F.linear(one_hot, self._kernel().flatten(1), self.mix.bias))
+        responses = F.linear(responses, self.project.weight.flatten(1), self.project.bias).to(one_hot.dtype)
         pooled = F.embedding_bag(numbers[codes], responses / stride**2, mode="sum")
         return pooled.view(batch, height // stride, width // stride, -1).permute(0, 3, 1, 2)
 

@@ -22,6 +22,8 @@ class Architecture:
     width: int = 256
     size: int = 256  # of the input. A Swin's windows are laid out for one size
     swin_window: int = SWIN_WINDOW
+    object_pooling: bool = False  # these two are not in the paper
+    object_edges: bool = False
 
 
 class PriorSamDBNet(nn.Module):
@@ -34,15 +36,17 @@ class PriorSamDBNet(nn.Module):
         self.register_buffer("mean", torch.zeros(a.bands))
         self.register_buffer("std", torch.ones(a.bands))
         self.encoder = Encoder(a.backbone, a.bands, a.size, a.swin_window, pretrained)
-        self.priors = None if a.fusion == "none" else PriorBranch(STRIDES, shared=a.ssp == "shared")
         self.fusions = nn.ModuleList(
             Fusion(a.fusion, channels, CHANNELS, a.width) for channels in self.encoder.channels
         )
-        self.decoder = Decoder(a.width, a.classes)
+        uses_priors = a.fusion != "none"
+        self.decoder = Decoder(a.width, a.classes, uses_priors and a.object_pooling, uses_priors and a.object_edges)
+        # Made last, so that a seed gives every variant the same image branch and decoder.
+        self.priors = PriorBranch(STRIDES, shared=a.ssp == "shared") if uses_priors else None
 
     def forward(self, image: Tensor, sgo: Tensor | None = None, sgb: Tensor | None = None) -> Tensor:
         """Logits for a (batch, bands, size, size) image in its file's units, and (batch, size, size) priors."""
         image = (image - self.mean[:, None, None]) / self.std[:, None, None]
         maps = self.encoder(image.contiguous(memory_format=torch.channels_last))
         priors = [None] * len(maps) if self.priors is None else self.priors(sgo, sgb)
-        return self.decoder([fuse(st, sp) for fuse, st, sp in zip(self.fusions, maps, priors, strict=True)])
+        return self.decoder([fuse(st, sp) for fuse, st, sp in zip(self.fusions, maps, priors, strict=True)], sgo)

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from priorsam.model.network.acmf import GatePlane
+from priorsam.model.network.objects import ObjectPooling, enlarge_to_edges
 
 
 def _convolution(width: int, dilation: int = 1) -> nn.Module:
@@ -38,15 +39,20 @@ class Gates(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, width: int, classes: int) -> None:
+    def __init__(self, width: int, classes: int, object_pooling: bool, object_edges: bool) -> None:
         super().__init__()
         self.levels = nn.ModuleList([Level(width, (6, 12)), Level(width, (2,)), Level(width, (2,))])
         self.gates = Gates(width)
         self.head = nn.Conv2d(width, classes, 3, padding=1)
+        self.pooling = ObjectPooling(width) if object_pooling else None
+        self.object_edges = object_edges
 
-    def forward(self, fused: list[Tensor]) -> Tensor:
+    def forward(self, fused: list[Tensor], sgo: Tensor | None) -> Tensor:
         """Fused maps, finest first, to logits at four times the finest."""
         x = fused[-1]
         for level, finer in zip(self.levels, reversed(fused[:-1]), strict=True):
             x = level(x, finer, self.gates)
-        return F.interpolate(self.head(x).float(), scale_factor=4, mode="bilinear")
+        logits = self.head(self.pooling(x, sgo) if self.pooling else x).float()
+        if self.object_edges and sgo is not None and not self.training:
+            return enlarge_to_edges(logits, sgo)
+        return F.interpolate(logits, scale_factor=4, mode="bilinear")

@@ -93,7 +93,8 @@ class Trainer:
         with self.autocast:
             logits = self.stepper(crop.image, crop.sgo * shown, crop.sgb & shown)
         entropy = losses.cross_entropy(logits, crop.label, self.class_weights)
-        if self.network.priors is None:
+        weights = self.settings.object_loss, self.settings.boundary_loss
+        if self.network.priors is None or not any(weights):
             return F.pad(entropy[None], (0, 2))
         arguments = logits.softmax(1), crop.sgo, crop.sgb
         return torch.stack([entropy, losses.object_loss(*arguments), losses.boundary_loss(*arguments)])

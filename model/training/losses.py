@@ -1,10 +1,9 @@
 """Cross-entropy, and the two losses that the priors give. All run in float32, outside autocast."""
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from priorsam.pipeline.priors.arrays import MAX_WINDOW_OBJECTS
+from priorsam.model.network.objects import object_means
 from priorsam.pipeline.scenes.manifest import IGNORE
 
 
@@ -16,13 +15,7 @@ def cross_entropy(logits: Tensor, labels: Tensor, class_weights: Tensor | None =
 
 def object_loss(probabilities: Tensor, sgo: Tensor, sgb: Tensor) -> Tensor:
     """Pulls the pixels inside an object towards that object's mean prediction. Ids are local to each sample."""
-    batch, classes = probabilities.shape[:2]
-    with torch.no_grad():
-        ids = sgo.flatten(1)[:, None].long()
-        pixels = probabilities.flatten(2)
-        sums = pixels.new_zeros(batch, classes, MAX_WINDOW_OBJECTS).scatter_add_(2, ids.expand_as(pixels), pixels)
-        areas = pixels.new_zeros(batch, 1, MAX_WINDOW_OBJECTS).scatter_add_(2, ids, torch.ones_like(pixels[:, :1]))
-        means = (sums / areas.clamp(min=1)).gather(2, ids.expand_as(pixels)).view(probabilities.shape)
+    means = object_means(probabilities.detach(), sgo)
     return _mean_over(_bce(_squeezed(probabilities), _squeezed(means)).mean(1), (sgo > 0) & ~sgb)
 
 

@@ -25,7 +25,7 @@ from priorsam.pipeline.priors.tile import release_sam
 from priorsam.pipeline.progress import Progress, log, silent
 from priorsam.pipeline.settings import Device, Precision, differences, read_toml
 
-ARCHITECTURE_SETTINGS = ("backbone", "fusion", "ssp", "width", "crop")
+ARCHITECTURE_SETTINGS = {"backbone", "fusion", "ssp", "object_pooling", "object_edges", "width", "crop"}
 
 
 @dataclass(frozen=True)
@@ -57,7 +57,7 @@ def train(
     weights to start from.
     """
     folder, start = Path(out), Run.open(init) if init else None
-    inherited = start.record.settings.model_dump(include=set(ARCHITECTURE_SETTINGS)) if start else {}
+    inherited = start.record.settings.model_dump(include=ARCHITECTURE_SETTINGS) if start else {}
     chosen = with_recipe(
         inherited | (read_toml(absolute(config)) if config else {}) | settings, config or "Training settings"
     )
@@ -116,14 +116,14 @@ def _only_writer(folder: Path) -> Iterator[None]:
 
 
 def _record(settings: TrainSettings, data: TrainingData, start: Run | None) -> RunRecord:
-    s, bands = settings, len(data.imagery.bands)
+    layout, bands = settings.model_dump(include=ARCHITECTURE_SETTINGS), len(data.imagery.bands)
     if start and start.record.architecture.bands != bands:
         raise PriorsamError(
             f"{start.folder} reads {start.record.architecture.bands} bands, not {bands}. Set `bands` in the manifest."
         )
     return RunRecord(
         settings=settings,
-        architecture=Architecture(len(data.classes), bands, s.backbone, s.fusion, s.ssp, s.width, s.crop),
+        architecture=Architecture(len(data.classes), bands, size=layout.pop("crop"), **layout),
         classes=data.classes,
         imagery=data.imagery,
         priors=data.priors,
