@@ -50,23 +50,30 @@ def boundary_agreement(ids, reference):
     return 2 * precision * recall / (precision + recall)
 
 
+def agreement(ids, reference):
+    return f"objects {object_agreement(ids, reference):.3f}, boundaries {boundary_agreement(ids, reference):.3f}"
+
+
+def read_case(path, settings):
+    """A tile, and its objects in fp32."""
+    tile, stored = np.array(Image.open(path).convert("RGB")), path.with_suffix(f".{settings.model}.png")
+    if stored.exists():
+        return tile, np.array(Image.open(stored))
+    return tile, paint_objects(MaskGenerator(load_sam(settings.model), CPU, torch.float32), tile, settings)
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("images", nargs="+", help="RGB tiles. NAME.MODEL.png beside one is taken as its fp32 SGO")
     parser.add_argument("--model", default="vit_h")
     options = parser.parse_args()
     settings = PriorSettings(model=options.model)
-    exact, rounded = (MaskGenerator(load_sam(options.model), CPU, dtype) for dtype in (torch.float32, torch.bfloat16))
+    rounded = MaskGenerator(load_sam(options.model), CPU, torch.bfloat16)
     for path in map(Path, options.images):
-        tile, stored = np.array(Image.open(path).convert("RGB")), path.with_suffix(f".{options.model}.png")
-        reference = np.array(Image.open(stored)) if stored.exists() else paint_objects(exact, tile, settings)
+        tile, reference = read_case(path, settings)
         with nullcontext() if choose_precision("auto", CPU) == "bf16" else Bf16Unit():
             ids = paint_objects(rounded, tile, settings)
-        print(
-            f"{path.stem}: "
-            f"objects {object_agreement(ids, reference):.3f}, boundaries {boundary_agreement(ids, reference):.3f}",
-            flush=True,
-        )
+        print(f"{path.stem}: {agreement(ids, reference)}", flush=True)
 
 
 if __name__ == "__main__":

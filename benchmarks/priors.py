@@ -1,15 +1,18 @@
 """Time one tile through priorsam and through the stock generator, and compare their masks.
 
-python benchmarks/priors.py IMAGE [--model vit_h vit_b] [--device auto] [--precision auto]
+python benchmarks/priors.py IMAGE [--model vit_h vit_b] [--peers] [--device auto] [--precision auto]
 """
 
 import argparse
+import statistics
 import time
+from functools import partial
 
 import numpy as np
 import torch
+from peers import peers, stock
 from PIL import Image
-from stock import object_agreement, stock_objects
+from stock import object_agreement
 
 from priorsam.pipeline.devices import DTYPES, choose_device, choose_precision, describe_device
 from priorsam.pipeline.priors.painting import paint_objects
@@ -18,19 +21,25 @@ from priorsam.pipeline.sam.generator import MaskGenerator
 from priorsam.pipeline.sam.weights import load_sam
 
 
-def timed(function, device, *arguments):
-    """Both sides end by copying their result to the host, so no device work is left out."""
-    if device.type != "cpu":
-        function(*arguments)  # kernels load on first use
-    start = time.perf_counter()
-    result = function(*arguments)
-    return result, time.perf_counter() - start
+def ours(settings, device, precision):
+    return partial(paint_objects, MaskGenerator(load_sam(settings.model), device, DTYPES[precision]), settings=settings)
+
+
+def timed(objects, tile, device):
+    """Every side ends by copying its result to the host, so no device work is left out."""
+    times = []
+    for _ in range(1 if device.type == "cpu" else 7):  # a GPU's first calls load or compile kernels
+        start = time.perf_counter()
+        ids = objects(tile)
+        times.append(time.perf_counter() - start)
+    return ids, statistics.median(times)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("image", help="an RGB image. Its top left tile is used")
     parser.add_argument("--model", nargs="+", default=["vit_h", "vit_b"])
+    parser.add_argument("--peers", action="store_true", help="also time the peers. Needs the `bench` extra")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", default="auto")
     options = parser.parse_args()
@@ -41,15 +50,12 @@ def main():
     for model in options.model:
         settings = PriorSettings(model=model)
         tile = np.array(Image.open(options.image).convert("RGB"))[: settings.tile, : settings.tile]
-        generator = MaskGenerator(load_sam(model), device, DTYPES[precision])
-        ours, our_time = timed(paint_objects, device, generator, tile, settings)
-        del generator
-        theirs, stock_time = timed(stock_objects, device, load_sam(model).to(device), tile, settings)
-        print(
-            f"{model}: stock {stock_time:.2f} s, priorsam {our_time:.2f} s, {stock_time / our_time:.1f}x. "
-            f"{theirs.max()} objects, agreement {object_agreement(ours, theirs):.3f}",
-            flush=True,
-        )
+        our_ids, our_time = timed(ours(settings, device, precision), tile, device)
+        print(f"{model}, priorsam: {our_time:.3f} s, {our_ids.max()} objects", flush=True)
+        for name, load in ({"stock": stock} | (peers(device, precision) if options.peers else {})).items():
+            ids, seconds = timed(load(settings, device), tile, device)
+            figures = f"{seconds / our_time:.1f}x, agreement {object_agreement(our_ids, ids):.3f}"
+            print(f"{model}, {name}: {seconds:.3f} s, {figures}", flush=True)
 
 
 if __name__ == "__main__":

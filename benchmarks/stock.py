@@ -6,19 +6,22 @@ import numpy as np
 from segment_anything import SamAutomaticMaskGenerator
 
 
-def stock_objects(sam, tile, settings):
-    generator = SamAutomaticMaskGenerator(
+def stock_objects(sam, tile, settings, generator_class=SamAutomaticMaskGenerator):
+    generator = generator_class(
         sam,
         points_per_side=settings.points_per_side,
         pred_iou_thresh=settings.predicted_iou,
         stability_score_thresh=settings.stability,
         box_nms_thresh=settings.nms_iou,
     )
-    masks = [mask for mask in generator.generate(tile) if mask["area"] >= settings.min_area]
-    masks.sort(key=lambda mask: -mask["area"])
-    ids = np.zeros(tile.shape[:2], np.uint16)
+    return paint([mask["segmentation"] for mask in generator.generate(tile)], tile.shape[:2], settings)
+
+
+def paint(masks, shape, settings):
+    masks = sorted((mask for mask in masks if mask.sum() >= settings.min_area), key=lambda mask: -mask.sum())
+    ids = np.zeros(shape, np.uint16)
     for number, mask in enumerate(masks[: math.ceil(settings.max_objects * ids.size / 256**2)], 1):
-        ids[mask["segmentation"]] = number
+        ids[mask] = number
     return ids
 
 
