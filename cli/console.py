@@ -6,23 +6,27 @@ import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import timedelta
-
-from rich import progress as bars
-from rich.console import Console
-from rich.table import Table
+from typing import TYPE_CHECKING
 
 from priorsam.pipeline.progress import Progress, log
+
+if TYPE_CHECKING:  # rich is imported where it is used, since it would be a fifth of the time of `--help`
+    from rich.console import Console
 
 LOG_SECONDS = 30
 
 
-def console(stderr: bool = False) -> Console:
+def console(stderr: bool = False) -> "Console":
     """Names of files and classes are the user's text, so nothing in them is markup."""
+    from rich.console import Console
+
     plain = not (sys.stderr if stderr else sys.stdout).isatty()
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=10_000 if plain else None)
 
 
 def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for i, name in enumerate(header):
         table.add_column(name, justify="right" if i else "left", overflow="fold")
@@ -60,6 +64,8 @@ class _Stage:
 
 @contextmanager
 def reporting() -> Iterator[Progress]:
+    from rich import progress as bars
+
     columns = (
         bars.TextColumn("{task.description}", markup=False),
         bars.BarColumn(),
