@@ -11,6 +11,7 @@ from PIL import Image
 from segment_anything import SamAutomaticMaskGenerator
 from stock import paint, stock_objects
 
+from priorsam.pipeline.devices import choose_precision
 from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.sam.weights import load_sam
 
@@ -60,10 +61,10 @@ def fast(settings, device):
     return partial(stock_objects, sam, settings=settings, generator_class=package.SamAutomaticMaskGenerator)
 
 
-def peers(device, precision):
+def peers(device):
     """Those that can run here, by name. Emulated bf16 would be no contest."""
     usable = {
-        "stock under autocast": (autocast, precision == "bf16"),
+        "stock under autocast": (autocast, choose_precision("auto", device) == "bf16"),
         "transformers": (transformers, True),
         "segment-anything-fast": (fast, device.type == "cuda" and importlib.util.find_spec("segment_anything_fast")),
     }

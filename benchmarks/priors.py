@@ -1,6 +1,6 @@
 """Time one tile through priorsam and through the stock generator, and compare their masks.
 
-python benchmarks/priors.py IMAGE [--model vit_h vit_b] [--peers] [--device auto] [--precision auto]
+python benchmarks/priors.py IMAGE [--model vit_h vit_b] [--peers] [--device auto] [--precision bf16 fp32]
 """
 
 import argparse
@@ -15,6 +15,7 @@ from PIL import Image
 from stock import object_agreement
 
 from priorsam.pipeline.devices import DTYPES, choose_device, choose_precision, describe_device
+from priorsam.pipeline.priors.cost import ENCODER_FLOPS, matrix_rate
 from priorsam.pipeline.priors.painting import paint_objects
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.generator import MaskGenerator
@@ -41,21 +42,26 @@ def main():
     parser.add_argument("--model", nargs="+", default=["vit_h", "vit_b"])
     parser.add_argument("--peers", action="store_true", help="also time the peers. Needs the `bench` extra")
     parser.add_argument("--device", default="auto")
-    parser.add_argument("--precision", default="auto")
+    parser.add_argument("--precision", nargs="+", default=["auto"])
     options = parser.parse_args()
 
     device = choose_device(options.device)
-    precision = choose_precision(options.precision, device)
-    print(f"{describe_device(device, precision)}, {torch.get_num_threads()} threads, torch {torch.__version__}")
+    precisions = [choose_precision(name, device) for name in options.precision]
+    print(f"{describe_device(device, ', '.join(precisions))}, {torch.get_num_threads()} threads")
     for model in options.model:
-        settings = PriorSettings(model=model)
+        settings, results = PriorSettings(model=model), {}
         tile = np.array(Image.open(options.image).convert("RGB"))[: settings.tile, : settings.tile]
-        our_ids, our_time = timed(ours(settings, device, precision), tile, device)
-        print(f"{model}, priorsam: {our_time:.3f} s, {our_ids.max()} objects", flush=True)
-        for name, load in ({"stock": stock} | (peers(device, precision) if options.peers else {})).items():
+        for precision in precisions:
+            ids, seconds = results[precision] = timed(ours(settings, device, precision), tile, device)
+            limit = f"the encoder's products alone {ENCODER_FLOPS[model] / matrix_rate(device, precision):.3f} s"
+            print(f"{model}, priorsam in {precision}: {seconds:.3f} s, {ids.max()} objects, {limit}", flush=True)
+        for name, load in ({"stock": stock} | (peers(device) if options.peers else {})).items():
             ids, seconds = timed(load(settings, device), tile, device)
-            figures = f"{seconds / our_time:.1f}x, agreement {object_agreement(our_ids, ids):.3f}"
-            print(f"{model}, {name}: {seconds:.3f} s, {figures}", flush=True)
+            figures = [
+                f"{precision} {seconds / our_time:.1f}x, agreement {object_agreement(our_ids, ids):.3f}"
+                for precision, (our_ids, our_time) in results.items()
+            ]
+            print(f"{model}, {name}: {seconds:.3f} s", *figures, sep="; ", flush=True)
 
 
 if __name__ == "__main__":

@@ -23,6 +23,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from priorsam.model.demo.town import draw_town
+from priorsam.pipeline.devices import choose_precision
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
@@ -62,8 +63,10 @@ def test_real_weights_give_the_stock_generators_objects(device, stock_result):
     assert object_agreement(ours, stock_result) == 1
 
 
-@pytest.mark.parametrize("device", DEVICES[1:2])
-def test_bf16_on_a_gpu_finds_nearly_the_same_objects(device, stock_result):
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_bf16_finds_nearly_the_same_objects(device, stock_result):
+    if choose_precision("auto", torch.device(device)) != "bf16":
+        pytest.skip("needs native bf16")
     ours = paint_objects(MaskGenerator(load_sam("vit_b"), torch.device(device), torch.bfloat16), TILE, SPARSE)
     assert object_agreement(ours, stock_result) > 0.75
 
@@ -80,7 +83,7 @@ def test_encoder_equals_stock(dtype, tolerance, budget):
             parameter.normal_()
     image = torch.randn(1, 3, 160, 160)
     torch.testing.assert_close(
-        Encoder(copy.deepcopy(stock), dtype, budget)(image), stock(image), atol=tolerance, rtol=0
+        Encoder(copy.deepcopy(stock), CPU, dtype, budget)(image), stock(image), atol=tolerance, rtol=0
     )
 
 

@@ -25,13 +25,18 @@ class Cost:
 def estimate_cost(tiles: int, settings: PriorSettings, device: str = "auto", precision: str = "auto") -> Cost:
     where = choose_device(device)
     precision = choose_precision(precision, where)
-    side = 1536 if where.type == "cpu" else 8192
-    matrix = torch.ones(side, side, dtype=DTYPES[precision], device=where)
+    flops = ENCODER_FLOPS[settings.model] + PROMPT_FLOPS * settings.points_per_side**2
+    seconds = tiles * flops / matrix_rate(where, precision)
+    return Cost(seconds, tiles * settings.tile**2 * BYTES_PER_PIXEL, describe_device(where, precision))
+
+
+def matrix_rate(device: torch.device, precision: str) -> float:
+    """Operations a second in a large product."""
+    side = 1536 if device.type == "cpu" else 8192
+    matrix = torch.ones(side, side, dtype=DTYPES[precision], device=device)
     timings = []
     for _ in range(3):
         start = time.perf_counter()
         (matrix @ matrix)[0, 0].item()
         timings.append(time.perf_counter() - start)
-    flops = ENCODER_FLOPS[settings.model] + PROMPT_FLOPS * settings.points_per_side**2
-    seconds = tiles * flops * min(timings) / (2 * side**3)
-    return Cost(seconds, tiles * settings.tile**2 * BYTES_PER_PIXEL, describe_device(where, precision))
+    return 2 * side**3 / min(timings)

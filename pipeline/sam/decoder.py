@@ -50,36 +50,15 @@ class GridDecoder:
     def __call__(self, points: Tensor, min_iou: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Batches of (logits, predicted IoU) for the masks that pass `min_iou`, in the stock order.
 
-        `points` are (x, y) in the encoder's frame. The MLPs and self-attention run once for all prompts. Only the
-        steps that touch image tokens run in batches.
+        `points` are (x, y) in the encoder's frame. Prompt tokens run all at once up to the first step that needs each
+        prompt's own image tokens. Those would take a gigabyte for all prompts, so the rest runs in batches.
         """
         prompts = self._embed(points)
         tokens = self._first_layer(prompts)
-        keys1, values1 = _keys_and_values(self.first, tokens, prompts)
-        batches = [slice(start, start + self.batches.attend) for start in range(0, len(points), self.batches.attend)]
-
-        def after_first_layer(batch: slice) -> Factors:
-            # Made twice, because keeping them for all prompts would take a gigabyte.
-            attention = dot_by_head(keys1[batch], self.first_queries).contiguous().softmax(1)
-            unscaled = torch.ones_like(attention[:, :1, 0])
-            return Factors(unscaled, attention, with_constant(values1[batch])).normalised(self.first_norm)
-
-        layer = self.second
-        tokens = layer.norm1(tokens + layer.self_attn(tokens + prompts, tokens + prompts, tokens))
-        queries = self.second_gather.queries(tokens + prompts)
-        gathered = torch.cat([self.second_gather.attend(queries[batch], after_first_layer(batch)) for batch in batches])
-        tokens = _mlp(layer, layer.norm2(tokens + self.second_gather.output(gathered)))
-        keys2, values2 = _keys_and_values(layer, tokens, prompts)
-
-        tokens, prompts = (torch.stack([part[:, i] for i in OUTPUT_TOKENS], 1) for part in (tokens, prompts))
-        queries = self.final_gather.queries(tokens + prompts)
-        for batch in batches:
-            image = after_first_layer(batch)
-            scores = image.dot(self.second_queries, keys2[batch])
-            scores += dot_by_head(keys2[batch], self.second_query_rest)
-            image = image.plus(scores.softmax(1), values2[batch]).normalised(self.second_norm)
-            outputs = tokens[batch] + self.final_gather.output(self.final_gather.attend(queries[batch], image))
-            yield from self._masks(self.decoder.transformer.norm_final_attn(outputs), image, min_iou)
+        keys, values = _keys_and_values(self.first, tokens, prompts)
+        tokens = self.second.norm1(tokens + self.second.self_attn(tokens + prompts, tokens + prompts, tokens))
+        for batch in zip(*(part.split(self.batches.attend) for part in (tokens, prompts, keys, values)), strict=True):
+            yield from self._masks(*self._second_layer(*batch), min_iou)
 
     def _embed(self, points: Tensor) -> Tensor:
         """Each prompt's 7 tokens: the five outputs, the point, and the padding that stands for no box."""
@@ -98,6 +77,20 @@ class GridDecoder:
         q, k, v = (_split_heads(part).transpose(0, 1)[None].to(self.first_queries.dtype) for part in (q, k, v))
         gathered = F.scaled_dot_product_attention(q, k, v)[0].transpose(0, 1).reshape(*tokens.shape[:2], -1)
         return _mlp(layer, layer.norm2(tokens + attention.out_proj(gathered.float())))
+
+    def _second_layer(self, tokens: Tensor, prompts: Tensor, keys: Tensor, values: Tensor) -> tuple[Tensor, Factors]:
+        """The output tokens and the image tokens, given what the image attends to at the end of the first layer."""
+        attention = dot_by_head(keys, self.first_queries).contiguous().softmax(1)
+        unscaled = torch.ones_like(attention[:, :1, 0])
+        image = Factors(unscaled, attention, with_constant(values)).normalised(self.first_norm)
+
+        tokens = _mlp(self.second, self.second.norm2(tokens + self.second_gather(tokens + prompts, image)))
+        keys, values = _keys_and_values(self.second, tokens, prompts)
+        scores = image.dot(self.second_queries, keys).add_(dot_by_head(keys, self.second_query_rest))
+        image = image.plus(scores.softmax(1), values).normalised(self.second_norm)
+
+        tokens, prompts = (torch.stack([part[:, i] for i in OUTPUT_TOKENS], 1) for part in (tokens, prompts))
+        return self.decoder.transformer.norm_final_attn(tokens + self.final_gather(tokens + prompts, image)), image
 
     def _masks(self, outputs: Tensor, image: Factors, min_iou: float) -> Iterator[tuple[Tensor, Tensor]]:
         """Predicted IoU needs no mask, so only prompts with a mask that passes are upscaled."""
@@ -124,15 +117,10 @@ class _Gather:
         self.key_position = _by_head(F.linear(position, attention.k_proj.weight), shared.dtype)
         self.value_bias = attention.v_proj(shared.bias)
 
-    def queries(self, tokens: Tensor) -> Tensor:
-        return _scaled(_split_heads(self.attention.q_proj(tokens)))
-
-    def attend(self, queries: Tensor, image: Factors) -> Tensor:
+    def __call__(self, tokens: Tensor, image: Factors) -> Tensor:
+        queries = _scaled(_split_heads(self.attention.q_proj(tokens)))
         scores = image.dot(self.keys, queries).add_(dot_by_head(queries, self.key_position))
-        return image.mix(self.values, scores.softmax(3))
-
-    def output(self, gathered: Tensor) -> Tensor:
-        return self.attention.out_proj(gathered.flatten(2) + self.value_bias)
+        return self.attention.out_proj(image.mix(self.values, scores.softmax(3)).flatten(2) + self.value_bias)
 
 
 class _Upscaler:
@@ -147,16 +135,21 @@ class _Upscaler:
         self.first_bias = (first_weight @ shared.bias + first.bias.repeat(4)).to(shared.dtype)
         self.norm = (norm.weight.shape, norm.weight.to(shared.dtype), norm.bias.to(shared.dtype), norm.eps)
         self.second = (second_weight.to(shared.dtype), second.bias.repeat(4).to(shared.dtype))
-        self.side = side
+        self.shape = (4 * side, 4 * side)
+        # Pixels come out as (y, x, dy, dx, ddy, ddx). Gathering them is five times as fast as a permuted copy.
+        pixels = torch.arange(16 * side**2, device=first_weight.device).view(side, side, 2, 2, 2, 2)
+        self.reading_order = pixels.permute(0, 2, 4, 1, 3, 5).flatten()
 
     def __call__(self, image: Factors, kernels: Tensor, masks: Tensor) -> Tensor:
         """(m, 256, 256) logits of `masks`, which index the prompts' three masks each."""
         x = image.expand(self.first, self.first_bias).unflatten(2, (4, -1))
         x = torch.ops.aten.gelu_(F.layer_norm(x, *self.norm))
         x = torch.ops.aten.gelu_(F.linear(x, *self.second))
-        logits = (kernels.to(x.dtype) @ x.view(len(x), -1, kernels.shape[2]).mT).flatten(0, 1)[masks]
-        logits = logits.view(-1, self.side, self.side, 2, 2, 2, 2)  # (m, y, x, dy, dx, ddy, ddx)
-        return logits.permute(0, 1, 3, 5, 2, 4, 6).reshape(-1, 4 * self.side, 4 * self.side)
+        pixels = x.view(len(x), -1, kernels.shape[2])
+        # On a CPU, a batched product would first copy its transposed side, which takes six times as long.
+        logits = F.linear(kernels[0].to(x.dtype), pixels[0]) if len(x) == 1 else kernels.to(x.dtype) @ pixels.mT
+        logits = logits.flatten(0, -2).index_select(0, masks)
+        return logits.gather(1, self.reading_order.expand_as(logits)).unflatten(1, self.shape)
 
 
 def _mlp(layer: TwoWayAttentionBlock, tokens: Tensor) -> Tensor:

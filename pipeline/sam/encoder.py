@@ -7,17 +7,33 @@ from segment_anything.modeling.image_encoder import Attention, Block
 from torch import Tensor, nn
 
 
+class PackedLinear(nn.Module):
+    """In bf16 on x86, with the weight laid out for oneDNN once. `nn.Linear` has that done again in every call."""
+
+    def __init__(self, linear: nn.Linear) -> None:
+        super().__init__()
+        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.bfloat16(), 1024)
+        self.bias, self.out_features = linear.bias.bfloat16(), linear.out_features
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
+
+
 class Encoder:
     """Matrix products run in `dtype`. The residual stream and the norms stay in float32.
 
     `budget` caps the elements of a temporary: small enough for a CPU's cache, or large enough for one GPU call.
     """
 
-    def __init__(self, vit: ImageEncoderViT, dtype: torch.dtype, budget: int) -> None:
+    def __init__(self, vit: ImageEncoderViT, device: torch.device, dtype: torch.dtype, budget: int) -> None:
         self.vit, self.dtype, self.budget = vit, dtype, budget
-        for module in vit.blocks.modules():
+        packs = device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        # Without AMX, the fused kernel is no faster in bf16 than in float32.
+        unfused = packs and not torch.cpu._is_amx_tile_supported()
+        self.attention = _plain_attention if unfused else F.scaled_dot_product_attention
+        for name, module in list(vit.blocks.named_modules()):
             if isinstance(module, nn.Linear):
-                module.to(dtype)
+                vit.blocks.set_submodule(name, PackedLinear(module) if packs else module.to(dtype))
 
     def __call__(self, image: Tensor) -> Tensor:
         """(1, 3, 1024, 1024) normalised pixels to a (1, 256, 64, 64) embedding."""
@@ -48,7 +64,7 @@ class Encoder:
         return attn.proj(out.reshape(padded, padded, -1)[:side, :side].contiguous())
 
     def _attend_in_windows(self, attn: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        """Fused attention. The relative-position bias is as large as the scores, so it is built piece by piece."""
+        """The relative-position bias is as large as the scores, so it is built piece by piece."""
         window = q.shape[1]
         position = torch.arange(window, device=q.device)
         offset = position[:, None] - position + window - 1
@@ -61,5 +77,10 @@ class Encoder:
             for query in range(0, window**2, queries):
                 g, t = slice(group, group + groups), slice(query, query + queries)
                 bias = (by_row[g, t, :, None] + by_column[g, t, None, :]).flatten(2)[None]
-                out[:, g, t] = F.scaled_dot_product_attention(q[:, g, t], k[:, g], v[:, g], bias)
+                out[:, g, t] = self.attention(q[:, g, t], k[:, g], v[:, g], bias)
         return out
+
+
+def _plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:
+    """For a batch of one. Overwrites the bias."""
+    return bias[0].baddbmm_(q[0], k[0].mT, alpha=q.shape[-1] ** -0.5).softmax(2)[None] @ v

@@ -19,8 +19,8 @@ from priorsam.pipeline.sam.encoder import Encoder
 from priorsam.pipeline.sam.masks import FRAME, LOGITS, TileResize
 
 # A CPU wants its temporaries to stay in cache. A GPU wants few, large calls.
-BATCHES = {"cpu": Batches(4, 1), "mps": Batches(64, 32), "cuda": Batches(512, 512)}
-ENCODER_BUDGET = {"cpu": 2**22, "mps": 2**26, "cuda": 2**28}
+BATCHES = {"cpu": Batches(32, 1), "mps": Batches(64, 32), "cuda": Batches(512, 512)}
+ENCODER_BUDGET = {"cpu": 2**23, "mps": 2**26, "cuda": 2**28}
 MIN_MASKS_MEASURED = 32  # fewer at a time cost more in calls than in arithmetic
 
 
@@ -44,7 +44,7 @@ class Masks:
 class MaskGenerator:
     def __init__(self, sam: Sam, device: torch.device, dtype: torch.dtype) -> None:
         """Takes over `sam`, whose encoder weights it casts to `dtype`."""
-        self.encoder = Encoder(sam.image_encoder, dtype, ENCODER_BUDGET[device.type])
+        self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type])
         self.sam, self.device, self.dtype = sam.to(device), device, dtype
         self.batches = BATCHES[device.type]
         if device.type == "cpu":
