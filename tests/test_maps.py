@@ -191,7 +191,8 @@ def test_polygons_burned_back_equal_the_map(mapped, tmp_path, name):
 
 
 def test_simplified_polygons_still_tile_the_scene(mapped, tmp_path):
-    source = write(tmp_path / "a.tif", PIXELS)
+    y, x = np.indices(TRUTH.shape)
+    source = write(tmp_path / "a.tif", picture((x + y) // 50 % 3))  # slanted edges, which pixels make stairs of
     exact, simple = (
         shapely.from_wkb(pyogrio.raw.read(mapped(source, vector=tmp_path / "v.gpkg", simplify=s)[1])[2]) for s in (0, 2)
     )
