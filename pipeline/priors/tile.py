@@ -81,7 +81,7 @@ def _load(segmenter: SamSegmenter, model: str) -> tuple["MaskGenerator", str]:
     device = choose_device(segmenter.device)
     precision = choose_precision(segmenter.precision, device)
     log.info("SAM %s runs on %s.", model, describe_device(device, precision))
-    sam = load_sam(model, Path(segmenter.checkpoint) if segmenter.checkpoint else None)
+    sam = load_sam(model, Path(segmenter.checkpoint) if segmenter.checkpoint else None, mapped=precision == "fp32")
     return MaskGenerator(sam, device, DTYPES[precision]), precision
 
 

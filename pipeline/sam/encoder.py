@@ -31,9 +31,9 @@ class Encoder:
         # Without AMX, the fused kernel is no faster in bf16 than in float32.
         unfused = packs and not torch.cpu._is_amx_tile_supported()
         self.attention = _plain_attention if unfused else F.scaled_dot_product_attention
-        for name, module in list(vit.blocks.named_modules()):
-            if isinstance(module, nn.Linear):
-                vit.blocks.set_submodule(name, PackedLinear(module) if packs else module.to(dtype))
+        for name in [name for name, module in vit.blocks.named_modules() if isinstance(module, nn.Linear)]:
+            linear = vit.blocks.get_submodule(name)  # one at a time, so that each is freed as it is replaced
+            vit.blocks.set_submodule(name, PackedLinear(linear) if packs else linear.to(dtype))
 
     def __call__(self, image: Tensor) -> Tensor:
         """(1, 3, 1024, 1024) normalised pixels to a (1, 256, 64, 64) embedding."""

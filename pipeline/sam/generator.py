@@ -49,8 +49,6 @@ class MaskGenerator:
         self.batches = BATCHES[device.type]
         if device.type == "cpu":
             keep_freed_memory()
-            if dtype != torch.float32:
-                _unmap(sam)
 
     def generate(self, tile: np.ndarray, filters: MaskFilters) -> Masks:
         """Masks of a (height, width, 3) uint8 tile."""
@@ -88,13 +86,6 @@ class MaskGenerator:
 
         survivors = nms(facts[:count, 2:], facts[:count, 0], filters.nms_iou)
         return Masks(logits[survivors], facts[survivors, 1], resize)
-
-
-def _unmap(sam: Sam) -> None:
-    """Copy the few tensors that were not cast. While they map the file, all of its pages count as ours."""
-    for tensor in (*sam.parameters(), *sam.buffers()):
-        if tensor.dtype == torch.float32:
-            tensor.data = tensor.data.clone()
 
 
 def _regroup(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:

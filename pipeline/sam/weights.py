@@ -54,13 +54,17 @@ def fetch_sam(model: str) -> Path:
         ) from error
 
 
-def load_sam(model: str, checkpoint: Path | None = None) -> Sam:
-    """The stock module on the CPU. Its tensors map the file, so nothing is initialised or copied."""
+def load_sam(model: str, checkpoint: Path | None = None, mapped: bool = True) -> Sam:
+    """The stock module on the CPU, with nothing initialised.
+
+    `mapped` tensors share the file's pages. That is no good for weights that will be cast: every page would count as
+    ours beside its copy, for as long as any one tensor lives.
+    """
     path = checkpoint or fetch_sam(model)
     with torch.device("meta"):
         sam = sam_model_registry[model]()
     try:
-        sam.load_state_dict(_read(path), assign=True)
+        sam.load_state_dict(_read(path, mapped), assign=True)
     except RuntimeError as error:
         raise PriorsamError(f"{path} does not hold SAM {model} weights. Give the --model that it is for.") from error
     return sam.float().requires_grad_(False)
@@ -75,11 +79,11 @@ def weights_identity(sam: Sam) -> str:
     return digest.hexdigest()[:32]
 
 
-def _read(path: Path) -> dict[str, Tensor]:
+def _read(path: Path, mapped: bool) -> dict[str, Tensor]:
     try:
         if path.suffix.lower() != ".safetensors":
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=True)
-        tensors = load_file(path)
+            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        tensors = load_file(path, backend="mmap" if mapped else "pread")
     except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         raise PriorsamError(f"Cannot read {path} as weights. Give a whole .safetensors or .pth file.") from error
     if not any(name.startswith("vision_encoder.") for name in tensors):
