@@ -3,10 +3,9 @@
 import colorsys
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.figure import Figure
-from matplotlib.patches import Patch
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import replacing
@@ -15,6 +14,9 @@ from priorsam.pipeline.scenes.bands import sam_bands, scene_stretch, to_rgb
 from priorsam.pipeline.scenes.manifest import LandClass
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Tiling, Window
+
+if TYPE_CHECKING:  # imported where it draws, so that `predict` starts without it
+    from matplotlib.figure import Figure
 
 PANEL_INCHES, DPI = 4, 128
 VIEW = 1024  # pixels of a scene in one panel
@@ -70,6 +72,9 @@ def save_panels(
     path: Path, panels: Sequence[tuple[str, np.ndarray]], columns: int, classes: Sequence[LandClass] = ()
 ) -> None:
     """Titled RGB pictures in a grid, with a legend of `classes`."""
+    from matplotlib.figure import Figure
+    from matplotlib.patches import Patch
+
     rows = -(-len(panels) // columns)
     figure = Figure((PANEL_INCHES * columns, (PANEL_INCHES + 0.3) * rows + 0.4), layout="constrained")
     for i, (title, picture) in enumerate(panels, 1):
@@ -85,7 +90,7 @@ def save_panels(
     save_figure(path, figure)
 
 
-def save_figure(path: Path, figure: Figure) -> None:
+def save_figure(path: Path, figure: "Figure") -> None:
     claim_picture(path)
     with replacing(path) as partial:
         figure.savefig(partial, dpi=DPI, metadata={"Comment": stamp()})

@@ -25,7 +25,7 @@ from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Tiling, Window, covered_by, nearest, pad_to
 
-BATCH = {"cpu": 2, "mps": 8, "cuda": 32}
+BATCH_PIXELS = {"cpu": 2**17, "mps": 2**19, "cuda": 2**21}
 OCCUPANCY_TILE = 512
 PIECE = 2048  # of the input's grid at a time, which may be far finer than the run's
 
@@ -128,7 +128,8 @@ class Predictor:
             )
             return np.where(present, image.astype(np.float32), mean), limit_objects(sgo), sgb
 
-        row, count = [window for window in row if valid[window.within(span)].any()], BATCH[self.device.type]
+        row = [window for window in row if valid[window.within(span)].any()]
+        count = max(1, BATCH_PIXELS[self.device.type] // size**2)
         for start in range(0, len(row), count):
             windows = row[start : start + count]
             batch = (
