@@ -6,6 +6,8 @@ from segment_anything.modeling import ImageEncoderViT
 from segment_anything.modeling.image_encoder import Attention, Block
 from torch import Tensor, nn
 
+from priorsam.pipeline.devices import choose_precision
+
 
 class PackedLinear(nn.Module):
     """In bf16 on x86, with the weight laid out for oneDNN once. `nn.Linear` has that done again in every call."""
@@ -27,7 +29,7 @@ class Encoder:
 
     def __init__(self, vit: ImageEncoderViT, device: torch.device, dtype: torch.dtype, budget: int) -> None:
         self.vit, self.dtype, self.budget = vit, dtype, budget
-        packs = device.type == "cpu" and dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported()
+        packs = device.type == "cpu" and dtype == torch.bfloat16 and choose_precision("auto", device) == "bf16"
         # Without AMX, the fused kernel is no faster in bf16 than in float32.
         unfused = packs and not torch.cpu._is_amx_tile_supported()
         self.attention = _plain_attention if unfused else F.scaled_dot_product_attention

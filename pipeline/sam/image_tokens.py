@@ -70,7 +70,7 @@ class Factors:
     weights: Tensor  # (p, t, g, n)
     values: Tensor  # (p, t, g, f)
 
-    def __getitem__(self, prompts: Tensor | slice) -> "Factors":
+    def __getitem__(self, prompts: Tensor) -> "Factors":
         return Factors(self.scale[prompts], self.weights[prompts], self.values[prompts])
 
     def dot(self, projection: Projection, vectors: Tensor) -> Tensor:
