@@ -1,7 +1,10 @@
 """The entry point: the command tree, and how a command ends."""
 
+import atexit
 import errno
+import gc
 import io
+import os
 import signal
 import sys
 from types import FrameType
@@ -29,6 +32,7 @@ app.add_typer(training.weights, name="weights")
 
 
 def main() -> None:
+    _skip_needless_work()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may not hold every class name
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -42,6 +46,14 @@ def main() -> None:
         sys.exit(
             f"Error: {redact(error)}." + (" Free some space, then run the same command to continue." if full else "")
         )
+
+
+def _skip_needless_work() -> None:
+    # Importing torch makes a million objects that never die. Searching them for garbage, as they load and again at
+    # exit, takes a third of a short command.
+    gc.set_threshold(*gc.get_threshold()[:2], 200)
+    atexit.register(gc.freeze)
+    os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would read every installed package's metadata
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
