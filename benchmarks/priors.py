@@ -1,12 +1,15 @@
-"""Time one tile through priorsam and through the stock generator, and compare their masks.
+"""Time tiles through priorsam and through the stock generator, and compare their masks.
 
-python benchmarks/priors.py IMAGE [--model vit_h vit_b] [--peers] [--device auto] [--precision bf16 fp32]
+    python benchmarks/priors.py IMAGE... [--model vit_h vit_b] [--peers] [--device auto] [--precision bf16 fp32]
+
+A shared machine's speed drifts. So priorsam runs just before and just after each rival, and a ratio is to their mean.
 """
 
 import argparse
 import statistics
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -23,7 +26,8 @@ from priorsam.pipeline.sam.weights import load_sam
 
 
 def ours(settings, device, precision):
-    return partial(paint_objects, MaskGenerator(load_sam(settings.model), device, DTYPES[precision]), settings=settings)
+    sam = load_sam(settings.model, mapped=precision == "fp32")
+    return partial(paint_objects, MaskGenerator(sam, device, DTYPES[precision]), settings=settings)
 
 
 def timed(objects, tile, device):
@@ -36,9 +40,27 @@ def timed(objects, tile, device):
     return ids, statistics.median(times)
 
 
+def race(label, tile, sides, rivals, settings, device):
+    """Stock meets each of our precisions, and the other rivals meet the first."""
+    before = {precision: timed(objects, tile, device)[1] for precision, objects in reversed(sides.items())}
+    for name, load in rivals.items():
+        their_ids, their_time = timed(load(settings, device), tile, device)
+        print(f"{label}, {name}: {their_time:.3f} s, {their_ids.max()} objects")
+        for precision in list(sides)[: None if load is stock else 1]:
+            ids, after = timed(sides[precision], tile, device)
+            limit = ENCODER_FLOPS[settings.model] / matrix_rate(device, precision)
+            print(
+                f"    priorsam in {precision}: {before[precision]:.3f} and {after:.3f} s,",
+                f"{2 * their_time / (before[precision] + after):.1f}x,",
+                f"agreement {object_agreement(ids, their_ids):.3f}, the encoder's products alone {limit:.3f} s",
+                flush=True,
+            )
+            before[precision] = after
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("image", help="an RGB image. Its top left tile is used")
+    parser.add_argument("images", nargs="+", type=Path, help="RGB images. The top left tile of each is used")
     parser.add_argument("--model", nargs="+", default=["vit_h", "vit_b"])
     parser.add_argument("--peers", action="store_true", help="also time the peers. Needs the `bench` extra")
     parser.add_argument("--device", default="auto")
@@ -47,21 +69,14 @@ def main():
 
     device = choose_device(options.device)
     precisions = [choose_precision(name, device) for name in options.precision]
+    rivals = {"stock": stock} | (peers(device) if options.peers else {})
     print(f"{describe_device(device, ', '.join(precisions))}, {torch.get_num_threads()} threads")
     for model in options.model:
-        settings, results = PriorSettings(model=model), {}
-        tile = np.array(Image.open(options.image).convert("RGB"))[: settings.tile, : settings.tile]
-        for precision in precisions:
-            ids, seconds = results[precision] = timed(ours(settings, device, precision), tile, device)
-            limit = f"the encoder's products alone {ENCODER_FLOPS[model] / matrix_rate(device, precision):.3f} s"
-            print(f"{model}, priorsam in {precision}: {seconds:.3f} s, {ids.max()} objects, {limit}", flush=True)
-        for name, load in ({"stock": stock} | (peers(device) if options.peers else {})).items():
-            ids, seconds = timed(load(settings, device), tile, device)
-            figures = [
-                f"{precision} {seconds / our_time:.1f}x, agreement {object_agreement(our_ids, ids):.3f}"
-                for precision, (our_ids, our_time) in results.items()
-            ]
-            print(f"{model}, {name}: {seconds:.3f} s", *figures, sep="; ", flush=True)
+        settings = PriorSettings(model=model)
+        sides = {precision: ours(settings, device, precision) for precision in precisions}
+        for path in options.images:
+            tile = np.array(Image.open(path).convert("RGB"))[: settings.tile, : settings.tile]
+            race(f"{model}, {path.name}", tile, sides, rivals, settings, device)
 
 
 if __name__ == "__main__":

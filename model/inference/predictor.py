@@ -25,7 +25,7 @@ from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Tiling, Window, covered_by, nearest, pad_to
 
-BATCH_PIXELS = {"cpu": 2**17, "mps": 2**19, "cuda": 2**21}
+BATCH_PIXELS = {"cpu": 2**19, "mps": 2**19, "cuda": 2**21}
 OCCUPANCY_TILE = 512
 PIECE = 2048  # of the input's grid at a time, which may be far finer than the run's
 

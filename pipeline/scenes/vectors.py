@@ -1,4 +1,7 @@
-"""Vector files: reading them into an image's pixels, and writing polygons."""
+"""Vector files: reading them into an image's pixels, and writing polygons.
+
+pyogrio is imported where it is used: it loads a second GDAL, and pandas if that is installed.
+"""
 
 import warnings
 from collections.abc import Mapping
@@ -7,10 +10,7 @@ from functools import lru_cache
 from pathlib import Path, PurePosixPath
 
 import numpy as np
-import pyogrio
-import pyogrio.raw
 import shapely
-from pyogrio.errors import DataLayerError, DataSourceError
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
@@ -80,9 +80,11 @@ def polygons_on(location: str, imagery: Imagery) -> np.ndarray:
 
 @lru_cache(maxsize=64)
 def _layer_names(location: str, fingerprint: str) -> tuple[str, ...]:
+    from pyogrio import errors, list_layers
+
     try:
-        return tuple(name for name, geometry_type in pyogrio.list_layers(location) if geometry_type)
-    except (DataSourceError, DataLayerError) as error:
+        return tuple(name for name, geometry_type in list_layers(location) if geometry_type)
+    except (errors.DataSourceError, errors.DataLayerError) as error:
         raise PriorsamError(f"{redact(location)} is damaged or is not a vector file: {redact(error)}") from error
 
 
@@ -91,6 +93,8 @@ def _read(
     location: str, fingerprint: str, layer: str, wkt: str | None
 ) -> tuple[shapely.STRtree, dict[str, np.ndarray]]:
     """Read once for all the scenes that share a file and a CRS."""
+    import pyogrio.raw
+
     with warnings.catch_warnings(action="ignore"):  # about open rings and repeated ids, which do no harm
         meta, _, wkb, columns = pyogrio.raw.read(location, layer=layer, force_2d=True)
     shapes = shapely.from_wkb(wkb, on_invalid="fix")
@@ -119,6 +123,8 @@ def check_vector_name(path: Path) -> None:
 
 def write_polygons(path: Path, shapes: np.ndarray, fields: Mapping[str, np.ndarray], grid: Grid, stamp: str) -> None:
     """Write shapes in `grid`'s pixels. GeoJSON is in longitude and latitude, as its standard demands."""
+    import pyogrio.raw
+
     driver = _DRIVERS[path.suffix.lower()]
     shapes, crs = transformed(shapes, grid.affine), grid.wkt
     if driver == "GeoJSON" and crs:
