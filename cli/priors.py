@@ -72,10 +72,12 @@ def build(
     with reporting() as progress:
         report = build_priors(source, out, root=root, options=how, progress=progress, **settings)
     if dry_run:
+        from rich.filesize import decimal
+
         from priorsam.pipeline.priors.cost import estimate_cost
 
         cost = estimate_cost(report.tiles_built, report.settings, device, precision)
-        print(f"{report.tiles_built:,} of {report.tiles_total:,} tiles to build, about {cost.bytes / 1e6:,.1f} MB.")
+        print(f"{report.tiles_built:,} of {report.tiles_total:,} tiles to build, about {decimal(round(cost.bytes))}.")
         print(f"At least {duration(cost.seconds)} on {cost.device}, going by its matrix rate.")
     elif report.tiles_built:
         print(f"Built {report.tiles_built:,} of {report.tiles_total:,} tiles.")

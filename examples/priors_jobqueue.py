@@ -1,4 +1,4 @@
-"""Build priors on workers that dask-jobqueue asks SLURM for. Needs `pip install dask-jobqueue`.
+"""Build priors on workers that dask-jobqueue asks SLURM for. Needs the `slurm` extra.
 
     python priors_jobqueue.py SOURCE STORE --jobs 8 --directive=--gres=gpu:1 --directive=--partition=gpu
 

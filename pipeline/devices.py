@@ -43,6 +43,7 @@ def describe_device(device: torch.device, precision: str) -> str:
 def keep_freed_memory() -> None:
     """Stop glibc returning each large tensor to the kernel: faulting it back in takes a sixth of a CPU run."""
     if platform.libc_ver()[0] == "glibc":
-        mallopt, mmap_threshold, trim_threshold = ctypes.CDLL(None).mallopt, -3, -1
+        mallopt, trim_threshold, top_pad, mmap_threshold = ctypes.CDLL(None).mallopt, -1, -2, -3
         if mallopt(mmap_threshold, 2**28):
             mallopt(trim_threshold, 2**30)
+            mallopt(top_pad, 2**26)  # other threads, such as a Dask worker's, have heaps of this size

@@ -18,10 +18,17 @@ def run(*words):
 
 
 @pytest.mark.parametrize(
-    "module", ["priorsam.cli.main", "priorsam.pipeline.priors.status", "priorsam.pipeline.priors.build"]
+    "module",
+    [
+        "priorsam.model.scoring.priors",
+        "priorsam.cli.main",
+        "priorsam.pipeline.priors.status",
+        "priorsam.pipeline.priors.build",
+    ],
 )
-def test_light_commands_do_not_import_torch(module):
-    subprocess.run([sys.executable, "-c", f"import sys, {module}; sys.exit('torch' in sys.modules)"], check=True)
+def test_light_commands_import_neither_torch_nor_pyogrio(module):
+    code = f"import sys, {module}; sys.exit('torch' in sys.modules or 'pyogrio' in sys.modules)"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 @pytest.mark.parametrize(

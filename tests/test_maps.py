@@ -258,6 +258,7 @@ def test_a_submission_is_a_flat_zip_of_grey_pngs(trained, tmp_path):
     assert image.mode == "L" and np.mean(np.array(image) == TRUTH) > 0.85
 
 
+@pytest.mark.filterwarnings("error:.*axis name")
 def test_onnx_logits_equal_torchs_at_any_batch_size(trained, tmp_path):
     import onnxruntime
 

@@ -30,7 +30,7 @@ from priorsam.pipeline.priors.painting import boundaries, paint_objects
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.decoder import Batches, GridDecoder
 from priorsam.pipeline.sam.encoder import Encoder
-from priorsam.pipeline.sam.generator import BATCHES, MaskFilters, MaskGenerator, _geometry, _shape_in_frame
+from priorsam.pipeline.sam.generator import BATCHES, MaskFilters, MaskGenerator, _geometry, _shape_in_frame, to_frame
 from priorsam.pipeline.sam.masks import TileResize
 from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.sam.weights import load_sam, weights_identity
@@ -47,7 +47,7 @@ def generator():
 
 @pytest.fixture(scope="module")
 def embedding(generator):
-    return generator.embed(TILE)
+    return generator.embed(to_frame(TILE))
 
 
 @pytest.fixture(scope="module")
@@ -76,12 +76,12 @@ def test_bf16_finds_nearly_the_same_objects(device, stock_result):
 def test_encoder_equals_stock(dtype, tolerance, budget):
     torch.manual_seed(0)
     stock = ImageEncoderViT(
-        160, embed_dim=32, depth=3, num_heads=4, use_rel_pos=True, window_size=4, global_attn_indexes=(1,)
+        512, embed_dim=32, depth=3, num_heads=4, use_rel_pos=True, window_size=6, global_attn_indexes=(1,)
     )
     for name, parameter in stock.requires_grad_(False).named_parameters():
         if "pos" in name or "qkv.bias" in name:
             parameter.normal_()
-    image = torch.randn(1, 3, 160, 160)
+    image = torch.randn(1, 3, 512, 512)
     torch.testing.assert_close(
         Encoder(copy.deepcopy(stock), CPU, dtype, budget)(image), stock(image), atol=tolerance, rtol=0
     )
@@ -181,7 +181,7 @@ def test_at_gpu_batch_sizes_a_tile_waits_for_the_device_at_most_ten_times(genera
 
 def test_masks_under_the_smallest_area_are_dropped(generator, embedding, monkeypatch):
     monkeypatch.setattr(generator, "embed", lambda tile: embedding)
-    areas = generator.generate(TILE, MaskFilters(4, 0.5, 0.5)).areas
+    areas = generator.generate(None, TILE.shape[:2], MaskFilters(4, 0.5, 0.5)).areas
     settings = PriorSettings(points_per_side=4, predicted_iou=0.5, stability=0.5, min_area=int(areas.median()))
     assert paint_objects(generator, TILE, settings).max() == (areas >= settings.min_area).sum() < len(areas)
 
@@ -195,7 +195,7 @@ def test_running_out_of_memory_halves_the_batch(generator, embedding, monkeypatc
     monkeypatch.setattr(generator, "batches", BATCHES["cuda"])
     monkeypatch.setattr(generator, "embed", lambda tile: embedding)
     monkeypatch.setattr(generator, "decode", decode)
-    assert len(generator.generate(TILE, MaskFilters(2, 0.5, 0.5)).areas)
+    assert len(generator.generate(None, TILE.shape[:2], MaskFilters(2, 0.5, 0.5)).areas)
     assert generator.batches == Batches(64, 64)
 
 

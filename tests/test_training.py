@@ -118,7 +118,7 @@ def test_two_processes_stop_together_and_report_what_one_computes(trained, tmp_p
     result = subprocess.run(
         [sys.executable, *launch, *command(*words)[1:]], capture_output=True, text=True, timeout=400
     )
-    assert result.returncode == 0, result.stderr
+    assert result.returncode == 0 and "UserWarning" not in result.stderr, result.stderr
     rows, run = history(tmp_path / "run"), Run.open(tmp_path / "run")
     assert rows[-1]["step"] < 2000 and result.stdout.count("validation mIoU") == 1
     data = load_data(trained.manifest, trained.store, run.record.settings)

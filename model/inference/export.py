@@ -25,13 +25,13 @@ def export_onnx(run: Location, out: Location) -> None:
     inputs = {"image": torch.zeros(2, record.architecture.bands, size, size)}
     if record.priors:
         inputs |= {name: torch.zeros(2, size, size, dtype=torch.int32) for name in ("sgo", "sgb")}
-    batch = torch.export.Dim("batch")
     program = torch.onnx.export(
         opened.network(),
         tuple(inputs.values()),
         input_names=list(inputs),
         output_names=["logits"],
-        dynamic_shapes=[{0: batch}] * len(inputs),
+        # The exporter finds that the other inputs share this axis, and warns if they name it too.
+        dynamic_shapes=[{0: "batch" if name == "image" else torch.export.Dim.DYNAMIC} for name in inputs],
         verbose=False,
     )
     assert program is not None

@@ -1,6 +1,7 @@
 """The processes that train together under torchrun. Without torchrun, a team of one."""
 
 import os
+import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -27,6 +28,8 @@ class Team:
             return network
         if self.device.type == "cuda":
             network = nn.SyncBatchNorm.convert_sync_batchnorm(network)
+        # The strides differ only along the axes of a 1x1 kernel, where they mean nothing.
+        warnings.filterwarnings("ignore", "Grad strides do not match bucket view strides")
         return DistributedDataParallel(network)
 
     def total(self, tensor: Tensor) -> Tensor:

@@ -1,6 +1,7 @@
 """From SAM's masks to one tile's objects (SGO), and from objects to boundaries (SGB)."""
 
 import math
+import threading
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -10,18 +11,23 @@ from priorsam.pipeline.priors.settings import PriorSettings
 if TYPE_CHECKING:
     from priorsam.pipeline.sam.generator import MaskGenerator
 
+# Several threads read and write tiles, and take turns on the device.
+_DEVICE = threading.Lock()
+
 
 def paint_objects(generator: "MaskGenerator", tile: np.ndarray, settings: PriorSettings) -> np.ndarray:
     """The largest masks of a (height, width, 3) uint8 tile, as ids from 1. Small objects lie on top."""
-    from priorsam.pipeline.sam.generator import MaskFilters
+    from priorsam.pipeline.sam.generator import MaskFilters, to_frame
 
     filters = MaskFilters(settings.points_per_side, settings.predicted_iou, settings.stability, settings.nms_iou)
-    masks = generator.generate(tile, filters)
-    areas, order = masks.areas.sort(descending=True, stable=True)
     limit = math.ceil(settings.max_objects * tile.shape[0] * tile.shape[1] / 256**2)
-    # Small masks come last and are emptied, since counting them would wait for the device.
-    logits = masks.logits[order[:limit]].masked_fill_(areas[:limit, None, None] < settings.min_area, -1)
-    return masks.resize.overlay(logits).cpu().numpy().astype(np.uint16)
+    framed = to_frame(tile)  # takes milliseconds, for which a GPU should not stand idle
+    with _DEVICE:
+        masks = generator.generate(framed, tile.shape[:2], filters)
+        areas, order = masks.areas.sort(descending=True, stable=True)
+        # Small masks come last and are emptied, since counting them would wait for the device.
+        logits = masks.logits[order[:limit]].masked_fill_(areas[:limit, None, None] < settings.min_area, -1)
+        return masks.resize.overlay(logits).cpu().numpy().astype(np.uint16)
 
 
 def boundaries(ids: np.ndarray, valid: np.ndarray | None = None) -> np.ndarray:

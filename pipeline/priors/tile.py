@@ -22,8 +22,7 @@ from priorsam.pipeline.settings import Device, Precision
 if TYPE_CHECKING:
     from priorsam.pipeline.sam.generator import MaskGenerator
 
-# Several threads read and write tiles, and take turns on the device.
-_DEVICE, _LOADING = threading.Lock(), threading.Lock()
+_LOADING = threading.Lock()
 
 
 class Segmenter(Protocol):
@@ -68,8 +67,9 @@ class SamSegmenter:
         return generator.device.type, precision
 
     def __call__(self, tile: np.ndarray, settings: PriorSettings) -> np.ndarray:
-        with _DEVICE:
-            return paint_objects(_load(self, settings.model)[0], tile, settings)
+        with _LOADING:
+            generator, _ = _load(self, settings.model)
+        return paint_objects(generator, tile, settings)
 
 
 @lru_cache(maxsize=1)

@@ -50,11 +50,11 @@ class MaskGenerator:
         if device.type == "cpu":
             keep_freed_memory()
 
-    def generate(self, tile: np.ndarray, filters: MaskFilters) -> Masks:
-        """Masks of a (height, width, 3) uint8 tile."""
+    def generate(self, framed: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
+        """Masks of a tile of `shape`, from its `to_frame` pixels."""
         while True:
             try:
-                return self.decode(self.embed(tile), tile.shape[:2], filters)
+                return self.decode(self.embed(framed), shape, filters)
             except torch.OutOfMemoryError:
                 if self.batches.attend == 1:
                     raise
@@ -62,11 +62,8 @@ class MaskGenerator:
                 self.encoder.budget = max(self.encoder.budget // 2, ENCODER_BUDGET["cpu"])
 
     @torch.inference_mode()
-    def embed(self, tile: np.ndarray) -> Tensor:
-        # Resized in 8 bits by Pillow, as the stock class does: a float resize changes masks.
-        resized = Image.fromarray(tile).resize(_shape_in_frame(tile.shape[:2])[::-1], Image.Resampling.BILINEAR)
-        pixels = torch.from_numpy(np.array(resized)).to(self.device, non_blocking=True)
-        return self.encoder(self.sam.preprocess(pixels.permute(2, 0, 1)[None]))
+    def embed(self, framed: Tensor) -> Tensor:
+        return self.encoder(self.sam.preprocess(framed.to(self.device, non_blocking=True).permute(2, 0, 1)[None]))
 
     @torch.inference_mode()
     def decode(self, embedding: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
@@ -86,6 +83,12 @@ class MaskGenerator:
 
         survivors = nms(facts[:count, 2:], facts[:count, 0], filters.nms_iou)
         return Masks(logits[survivors], facts[survivors, 1], resize)
+
+
+def to_frame(tile: np.ndarray) -> Tensor:
+    """A (height, width, 3) uint8 tile at the encoder's scale, by Pillow as in stock: a float resize changes masks."""
+    resized = Image.fromarray(tile).resize(_shape_in_frame(tile.shape[:2])[::-1], Image.Resampling.BILINEAR)
+    return torch.from_numpy(np.array(resized))
 
 
 def _regroup(batches: Iterable[tuple[Tensor, Tensor]]) -> Iterator[tuple[Tensor, Tensor]]:
