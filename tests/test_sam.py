@@ -205,8 +205,8 @@ def test_a_tile_with_no_masks_is_all_zero(generator, embedding, monkeypatch):
     assert ids.shape == TILE.shape[:2] and not ids.any()
 
 
-def test_a_checkpoint_in_metas_format_is_the_same_weights(generator, tmp_path):
-    torch.save(generator.sam.state_dict(), path := tmp_path / "sam.pth")
+def test_a_checkpoint_in_metas_format_is_the_same_weights(tmp_path):
+    torch.save(load_sam("vit_b").state_dict(), path := tmp_path / "sam.pth")
     assert weights_identity(load_sam("vit_b", path)) == RELEASES["vit_b"].identity
     with pytest.raises(PriorsamError, match="does not hold SAM vit_l"):
         load_sam("vit_l", path)

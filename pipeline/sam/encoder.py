@@ -12,13 +12,15 @@ from priorsam.pipeline.devices import choose_precision
 VECTOR = 32
 
 
-class PackedLinear(nn.Module):
-    """In bf16 on x86, with the weight laid out for oneDNN once. `nn.Linear` has that done again in every call."""
+class OneDnnLinear(nn.Module):
+    """For x86 CPUs with native bf16. In float32 too, oneDNN is a tenth faster on a Zen 4 than `nn.Linear`'s MKL."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
-        self.weight = torch.ops.mkldnn._reorder_linear_weight(linear.weight.bfloat16(), 1024)
-        self.bias, self.out_features = linear.bias.bfloat16(), linear.out_features
+        self.weight, self.bias, self.out_features = linear.weight.data, linear.bias, linear.out_features
+        # Laid out for the kernel once, not in every call. A float32 weight is left on the file's shared pages.
+        if self.weight.dtype == torch.bfloat16:
+            self.weight = torch.ops.mkldnn._reorder_linear_weight(self.weight, 1024)
 
     def forward(self, x: Tensor) -> Tensor:
         return torch.ops.mkldnn._linear_pointwise(x, self.weight, self.bias, "none", [], "")
@@ -32,13 +34,13 @@ class Encoder:
 
     def __init__(self, vit: ImageEncoderViT, device: torch.device, dtype: torch.dtype, budget: int) -> None:
         self.vit, self.dtype, self.budget = vit, dtype, budget
-        packs = device.type == "cpu" and dtype == torch.bfloat16 and choose_precision("auto", device) == "bf16"
+        onednn = device.type == "cpu" and choose_precision("auto", device) == "bf16"
         # Without AMX, the fused kernel is no faster in bf16 than in float32.
-        unfused = packs and not torch.cpu._is_amx_tile_supported()
+        unfused = onednn and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
         self.attention = _plain_attention if unfused else F.scaled_dot_product_attention
         for name in [name for name, module in vit.blocks.named_modules() if isinstance(module, nn.Linear)]:
-            linear = vit.blocks.get_submodule(name)  # one at a time, so that each is freed as it is replaced
-            vit.blocks.set_submodule(name, PackedLinear(linear) if packs else linear.to(dtype))
+            linear = vit.blocks.get_submodule(name).to(dtype)  # one at a time, so that each is freed as it is replaced
+            vit.blocks.set_submodule(name, OneDnnLinear(linear) if onednn else linear)
 
     def __call__(self, image: Tensor) -> Tensor:
         """(1, 3, 1024, 1024) normalised pixels to a (1, 256, 64, 64) embedding."""
@@ -91,7 +93,8 @@ def _outer_sum(rows: Tensor, columns: Tensor) -> Tensor:
     if side >= VECTOR:
         return (rows[:, :, :, None] + columns[:, :, None]).flatten(2)[None]
     one = torch.eye(side, dtype=rows.dtype, device=rows.device)
-    return torch.cat([rows, columns], 2)[None] @ torch.cat([one.repeat_interleave(side, 1), one.repeat(1, side)])
+    spread = torch.cat(torch.broadcast_tensors(one[:, :, None], one[:, None])).flatten(1)
+    return torch.cat([rows, columns], 2)[None] @ spread
 
 
 def _plain_attention(q: Tensor, k: Tensor, v: Tensor, bias: Tensor) -> Tensor:

@@ -43,7 +43,7 @@ class Masks:
 
 class MaskGenerator:
     def __init__(self, sam: Sam, device: torch.device, dtype: torch.dtype) -> None:
-        """Takes over `sam`, whose encoder weights it casts to `dtype`."""
+        """Takes over `sam`, whose encoder it rebuilds for `dtype`."""
         self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type])
         self.sam, self.device, self.dtype = sam.to(device), device, dtype
         self.batches = BATCHES[device.type]
