@@ -21,7 +21,6 @@ from priorsam.pipeline.devices import choose_precision
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.generator import MaskGenerator
-from priorsam.pipeline.sam.weights import load_sam
 
 CPU = torch.device("cpu")
 PRODUCTS = {"linear", "matmul", "einsum", "baddbmm_", "scaled_dot_product_attention"}
@@ -59,7 +58,7 @@ def read_case(path, settings):
     tile, stored = np.array(Image.open(path).convert("RGB")), path.with_suffix(f".{settings.model}.png")
     if stored.exists():
         return tile, np.array(Image.open(stored))
-    return tile, paint_objects(MaskGenerator(load_sam(settings.model), CPU, torch.float32), tile, settings)
+    return tile, paint_objects(MaskGenerator.load(settings.model, CPU, torch.float32), tile, settings)
 
 
 def main():
@@ -68,7 +67,7 @@ def main():
     parser.add_argument("--model", default="vit_h")
     options = parser.parse_args()
     settings = PriorSettings(model=options.model)
-    rounded = MaskGenerator(load_sam(options.model), CPU, torch.bfloat16)
+    rounded = MaskGenerator.load(options.model, CPU, torch.bfloat16)
     for path in map(Path, options.images):
         tile, reference = read_case(path, settings)
         with nullcontext() if choose_precision("auto", CPU) == "bf16" else Bf16Unit():

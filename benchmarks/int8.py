@@ -63,7 +63,7 @@ def main():
     for block in sam.image_encoder.blocks:
         for name in ("attn.qkv", "attn.proj", "mlp.lin1", "mlp.lin2"):
             block.set_submodule(name, Int8Linear(block.get_submodule(name)))
-    int8, default = MaskGenerator(sam, CPU, dtype), MaskGenerator(load_sam(options.model), CPU, dtype)
+    int8, default = MaskGenerator(sam, CPU, dtype), MaskGenerator.load(options.model, CPU, dtype)
     for path in map(Path, options.images):
         tile, reference = read_case(path, settings)
         start = time.perf_counter()

@@ -22,12 +22,10 @@ from priorsam.pipeline.priors.cost import ENCODER_FLOPS, matrix_rate
 from priorsam.pipeline.priors.painting import paint_objects
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.generator import MaskGenerator
-from priorsam.pipeline.sam.weights import load_sam
 
 
 def ours(settings, device, precision):
-    sam = load_sam(settings.model, mapped=precision == "fp32")
-    return partial(paint_objects, MaskGenerator(sam, device, DTYPES[precision]), settings=settings)
+    return partial(paint_objects, MaskGenerator.load(settings.model, device, DTYPES[precision]), settings=settings)
 
 
 def timed(objects, tile, device):

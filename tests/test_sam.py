@@ -42,7 +42,7 @@ TILE = np.ascontiguousarray(np.moveaxis(draw_town(301, 350, seed=3)[0], 0, 2))
 
 @pytest.fixture(scope="module")
 def generator():
-    return MaskGenerator(load_sam("vit_b"), CPU, torch.float32)
+    return MaskGenerator.load("vit_b", CPU, torch.float32)
 
 
 @pytest.fixture(scope="module")
@@ -57,7 +57,7 @@ def stock_result():
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_real_weights_give_the_stock_generators_objects(device, stock_result):
-    ours = paint_objects(MaskGenerator(load_sam("vit_b"), torch.device(device), torch.float32), TILE, SPARSE)
+    ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.float32), TILE, SPARSE)
     assert stock_result.max() >= 10
     assert np.mean(ours == stock_result) > 0.999
     assert object_agreement(ours, stock_result) == 1
@@ -67,7 +67,7 @@ def test_real_weights_give_the_stock_generators_objects(device, stock_result):
 def test_bf16_finds_nearly_the_same_objects(device, stock_result):
     if choose_precision("auto", torch.device(device)) != "bf16":
         pytest.skip("needs native bf16")
-    ours = paint_objects(MaskGenerator(load_sam("vit_b"), torch.device(device), torch.bfloat16), TILE, SPARSE)
+    ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.bfloat16), TILE, SPARSE)
     assert object_agreement(ours, stock_result) > 0.75
 
 
@@ -208,6 +208,9 @@ def test_a_tile_with_no_masks_is_all_zero(generator, embedding, monkeypatch):
 def test_a_checkpoint_in_metas_format_is_the_same_weights(tmp_path):
     torch.save(load_sam("vit_b").state_dict(), path := tmp_path / "sam.pth")
     assert weights_identity(load_sam("vit_b", path)) == RELEASES["vit_b"].identity
+    ours, theirs = (load_sam("vit_b", file, torch.bfloat16).state_dict() for file in (None, path))
+    assert sum(tensor.dtype == torch.bfloat16 for tensor in theirs.values()) == 4 * 12
+    torch.testing.assert_close(ours, theirs, atol=0, rtol=0)
     with pytest.raises(PriorsamError, match="does not hold SAM vit_l"):
         load_sam("vit_l", path)
     path.write_bytes(b"<html>")

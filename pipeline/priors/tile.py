@@ -76,13 +76,12 @@ class SamSegmenter:
 def _load(segmenter: SamSegmenter, model: str) -> tuple["MaskGenerator", str]:
     from priorsam.pipeline.devices import DTYPES, choose_device, choose_precision, describe_device
     from priorsam.pipeline.sam.generator import MaskGenerator
-    from priorsam.pipeline.sam.weights import load_sam
 
     device = choose_device(segmenter.device)
     precision = choose_precision(segmenter.precision, device)
     log.info("SAM %s runs on %s.", model, describe_device(device, precision))
-    sam = load_sam(model, Path(segmenter.checkpoint) if segmenter.checkpoint else None, mapped=precision == "fp32")
-    return MaskGenerator(sam, device, DTYPES[precision]), precision
+    checkpoint = Path(segmenter.checkpoint) if segmenter.checkpoint else None
+    return MaskGenerator.load(model, device, DTYPES[precision], checkpoint), precision
 
 
 def release_sam() -> None:

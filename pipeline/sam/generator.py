@@ -3,6 +3,8 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -17,6 +19,7 @@ from priorsam.pipeline.devices import keep_freed_memory
 from priorsam.pipeline.sam.decoder import Batches, GridDecoder
 from priorsam.pipeline.sam.encoder import Encoder
 from priorsam.pipeline.sam.masks import FRAME, LOGITS, TileResize
+from priorsam.pipeline.sam.weights import load_sam
 
 # A CPU wants its temporaries to stay in cache. A GPU wants few, large calls.
 BATCHES = {"cpu": Batches(32, 1), "mps": Batches(64, 32), "cuda": Batches(512, 512)}
@@ -47,8 +50,12 @@ class MaskGenerator:
         self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type])
         self.sam, self.device, self.dtype = sam.to(device), device, dtype
         self.batches = BATCHES[device.type]
+
+    @classmethod
+    def load(cls, model: str, device: torch.device, dtype: torch.dtype, checkpoint: Path | None = None) -> Self:
         if device.type == "cpu":
             keep_freed_memory()
+        return cls(load_sam(model, checkpoint, dtype), device, dtype)
 
     def generate(self, framed: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
         """Masks of a tile of `shape`, from its `to_frame` pixels."""

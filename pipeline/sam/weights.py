@@ -3,12 +3,12 @@
 import hashlib
 import pickle
 import re
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 from huggingface_hub import hf_hub_download
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+from safetensors import SafetensorError, safe_open
 from segment_anything import sam_model_registry
 from segment_anything.modeling import Sam
 from torch import Tensor
@@ -40,6 +40,7 @@ _RENAMES = [
     (r"proj_out", "layers.2"),
     (r".*\.positional_embedding", "prompt_encoder.pe_layer.positional_encoding_gaussian_matrix"),
 ]
+_ENCODER_MATRIX = re.compile(r"(vision|image)_encoder\..*\.(attn\.qkv|attn\.proj|lin1|lin2)\.weight")
 
 
 def fetch_sam(model: str) -> Path:
@@ -54,20 +55,20 @@ def fetch_sam(model: str) -> Path:
         ) from error
 
 
-def load_sam(model: str, checkpoint: Path | None = None, mapped: bool = True) -> Sam:
-    """The stock module on the CPU, with nothing initialised.
+def load_sam(model: str, checkpoint: Path | None = None, dtype: torch.dtype = torch.float32) -> Sam:
+    """The stock module on the CPU, with nothing initialised. The encoder's matrices are in `dtype`.
 
-    `mapped` tensors share the file's pages. That is no good for weights that will be cast: every page would count as
-    ours beside its copy, for as long as any one tensor lives.
+    In float32 the tensors share the file's pages. Otherwise each is read and cast in turn: mapped pages would count as
+    ours beside their copies, and reading the whole file first takes seconds of page faults.
     """
     path = checkpoint or fetch_sam(model)
     with torch.device("meta"):
         sam = sam_model_registry[model]()
     try:
-        sam.load_state_dict(_read(path, mapped), assign=True)
+        sam.load_state_dict(_read(path, dtype), assign=True)
     except RuntimeError as error:
         raise PriorsamError(f"{path} does not hold SAM {model} weights. Give the --model that it is for.") from error
-    return sam.float().requires_grad_(False)
+    return sam.requires_grad_(False)
 
 
 def weights_identity(sam: Sam) -> str:
@@ -79,12 +80,23 @@ def weights_identity(sam: Sam) -> str:
     return digest.hexdigest()[:32]
 
 
-def _read(path: Path, mapped: bool) -> dict[str, Tensor]:
+def _stored(path: Path, mapped: bool) -> Iterator[tuple[str, Tensor]]:
+    if path.suffix.lower() == ".safetensors":
+        with safe_open(path, "pt", backend="mmap" if mapped else "pread") as file:
+            yield from ((name, file.get_tensor(name)) for name in file.offset_keys())
+    else:
+        tensors = torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
+        while tensors:
+            yield tensors.popitem()
+
+
+def _read(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
     try:
-        if path.suffix.lower() != ".safetensors":
-            return torch.load(path, map_location="cpu", weights_only=True, mmap=mapped)
-        tensors = load_file(path, backend="mmap" if mapped else "pread")
-    except (OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
+        tensors = {
+            name: tensor.to(dtype if _ENCODER_MATRIX.fullmatch(name) else torch.float32)
+            for name, tensor in _stored(path, mapped=dtype == torch.float32)
+        }
+    except (AttributeError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         raise PriorsamError(f"Cannot read {path} as weights. Give a whole .safetensors or .pth file.") from error
     if not any(name.startswith("vision_encoder.") for name in tensors):
         return tensors
