@@ -49,7 +49,7 @@ def main() -> None:
 
 
 def _skip_needless_work() -> None:
-    # Importing torch makes a million objects that never die. Searching them for garbage, as they load and again at
+    # Importing torch makes a host of objects that never die. Searching them for garbage, as they load and again at
     # exit, takes a third of a short command.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     atexit.register(gc.freeze)
