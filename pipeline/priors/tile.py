@@ -62,14 +62,15 @@ class SamSegmenter:
         return remembered(self.checkpoint, settings.model, compute)
 
     def prepare(self, settings: PriorSettings) -> tuple[str, str]:
-        with _LOADING:
-            generator, precision = _load(self, settings.model)
+        generator, precision = self._loaded(settings.model)
         return generator.device.type, precision
 
     def __call__(self, tile: np.ndarray, settings: PriorSettings) -> np.ndarray:
-        with _LOADING:
-            generator, _ = _load(self, settings.model)
-        return paint_objects(generator, tile, settings)
+        return paint_objects(self._loaded(settings.model)[0], tile, settings)
+
+    def _loaded(self, model: str) -> tuple["MaskGenerator", str]:
+        with _LOADING:  # or threads that start together would each load the weights
+            return _load(self, model)
 
 
 @lru_cache(maxsize=1)
