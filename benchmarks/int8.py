@@ -23,7 +23,7 @@ from priorsam.pipeline.sam.weights import load_sam
 # Turning each run of 64 channels spreads SAM's outliers, and changes no product.
 TURN = torch.tensor(hadamard(64) / 8, dtype=torch.float32)
 # Without VNNI, pairs of products are summed in 16 bits, so one side has to give up a bit.
-WEIGHT_LEVELS = 127 if torch.cpu._is_vnni_supported() else 63
+WEIGHT_LEVELS = 127 if torch.cpu.get_capabilities().get("avx512_vnni") else 63
 
 
 def quantise(rows, levels):

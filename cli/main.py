@@ -1,6 +1,5 @@
 """The entry point: the command tree, and how a command ends."""
 
-import atexit
 import errno
 import gc
 import io
@@ -49,10 +48,8 @@ def main() -> None:
 
 
 def _skip_needless_work() -> None:
-    # Importing torch makes a host of objects that never die. Searching them for garbage, as they load and again at
-    # exit, takes a third of a short command.
+    # Importing torch makes a host of objects that never die. Searching them for garbage as they load is wasted.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
-    atexit.register(gc.freeze)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would read every installed package's metadata
 
 

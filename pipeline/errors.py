@@ -1,10 +1,6 @@
 """The one error that users are meant to read."""
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import TypeVar
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 
 class PriorsamError(Exception):
@@ -24,7 +20,7 @@ def raise_all(faults: Sequence[str]) -> None:
         raise PriorsamError(faults[0] + more, faults)
 
 
-def attempt_all(
+def attempt_all[Item, Result](
     function: Callable[[Item], Result], items: Iterable[Item], faults: list[str] | None = None
 ) -> list[Result]:
     """Try every item, so that one run shows all the faults. They are raised at the end, or added to `faults`."""

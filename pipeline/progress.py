@@ -2,20 +2,18 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
 
 Progress = Callable[[str, int, int], None]
 """Called with the stage's name, the items done and their total."""
 
 log = logging.getLogger("priorsam")
-T = TypeVar("T")
 
 
 def silent(stage: str, done: int, total: int) -> None:
     """The default `Progress`."""
 
 
-def track(items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
+def track[T](items: Iterable[T], stage: str, total: int, progress: Progress) -> Iterator[T]:
     progress(stage, 0, total)
     for done, item in enumerate(items, 1):
         yield item

@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
+from itertools import batched
 
 import numpy as np
 import torch
@@ -129,9 +130,7 @@ class Predictor:
             return np.where(present, image.astype(np.float32), mean), limit_objects(sgo), sgb
 
         row = [window for window in row if valid[window.within(span)].any()]
-        count = max(1, BATCH_PIXELS[self.device.type] // size**2)
-        for start in range(0, len(row), count):
-            windows = row[start : start + count]
+        for windows in batched(row, max(1, BATCH_PIXELS[self.device.type] // size**2)):
             batch = (
                 torch.from_numpy(np.stack(part)).to(self.device) for part in zip(*map(inputs, windows), strict=True)
             )

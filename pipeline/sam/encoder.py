@@ -36,7 +36,7 @@ class Encoder:
         self.vit, self.dtype, self.budget = vit, dtype, budget
         onednn = device.type == "cpu" and choose_precision("auto", device) == "bf16"
         # Without AMX, the fused kernel is no faster in bf16 than in float32.
-        unfused = onednn and dtype == torch.bfloat16 and not torch.cpu._is_amx_tile_supported()
+        unfused = onednn and dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("amx_tile")
         self.attention = _plain_attention if unfused else F.scaled_dot_product_attention
         for name in [name for name, module in vit.blocks.named_modules() if isinstance(module, nn.Linear)]:
             linear = vit.blocks.get_submodule(name).to(dtype)  # one at a time, so that each is freed as it is replaced

@@ -1,7 +1,5 @@
 """Between geometry and pixels."""
 
-from typing import TypeVar
-
 import numpy as np
 import rasterio.features
 import rasterio.warp
@@ -11,8 +9,6 @@ from rasterio.crs import CRS
 
 from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.tiles import Tiling, Window
-
-Shapes = TypeVar("Shapes")  # one geometry, or an array of them
 
 
 def burn(tree: shapely.STRtree, window: Window, values: np.ndarray | None = None, fill: int = 0) -> np.ndarray:
@@ -54,12 +50,12 @@ def onto_grid(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     )
 
 
-def transformed(shapes: Shapes, transform: Affine) -> Shapes:
+def transformed[Shapes](shapes: Shapes, transform: Affine) -> Shapes:
     matrix = np.reshape(transform[:6], (2, 3))
     return shapely.transform(shapes, lambda xy: xy @ matrix[:, :2].T + matrix[:, 2])
 
 
-def reprojected(shapes: Shapes, source: CRS | str, target: CRS | str) -> Shapes:
+def reprojected[Shapes](shapes: Shapes, source: CRS | str, target: CRS | str) -> Shapes:
     def project(xy: np.ndarray) -> np.ndarray:
         return np.column_stack(rasterio.warp.transform(source, target, xy[:, 0], xy[:, 1])) if len(xy) else xy
 
