@@ -1,6 +1,6 @@
 """Time and peak memory on large inputs, with a stand-in for SAM. Each measurement is a process of its own.
 
-python benchmarks/scale.py [planning] [polygons] [tiles] [maps] [loader]
+python benchmarks/scale.py [planning] [polygons] [tiles] [maps] [loader] [growth]
 """
 
 import argparse
@@ -12,11 +12,14 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import psutil
 import shapely
+from affine import Affine
+from scipy import ndimage
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import helpers
@@ -26,6 +29,7 @@ from priorsam.pipeline.priors.workers import Workers
 from priorsam.pipeline.scenes.tiles import Tiling
 
 SQUARES = np.kron(np.arange(64, dtype=np.uint16).reshape(8, 8), np.ones((64, 64), np.uint16))
+ROOFS = '[[classes]]\nname = "no"\nbackground = true\n[[classes]]\nname = "roof"\n'
 
 
 class Constant(helpers.Regions):
@@ -41,13 +45,14 @@ def _measured(function, arguments):
     # ru_maxrss would include the parent's peak, which survives exec.
     peak = next(line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith("VmHWM"))
     cpu = sum(resource.getrusage(resource.RUSAGE_SELF)[:2])
-    mebibytes = int(peak.split()[1]) >> 10
-    return f"{time.perf_counter() - start:.1f} s (process CPU {cpu:.1f} s), {mebibytes:,} MiB. {note or ''}"
+    return time.perf_counter() - start, cpu, int(peak.split()[1]) >> 10, note
 
 
 def measure(name, function, *arguments):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        print(f"{name}: {pool.submit(_measured, function, arguments).result()}", flush=True)
+        seconds, cpu, mebibytes, note = pool.submit(_measured, function, arguments).result()
+    print(f"{name}: {seconds:.1f} s (process CPU {cpu:.1f} s), {mebibytes:,} MiB. {note or ''}", flush=True)
+    return seconds, mebibytes
 
 
 def mosaic(folder, side, places, source_side=2000):
@@ -86,18 +91,12 @@ def burn(manifest):
 
 
 def polygons(folder):
-    from priorsam.pipeline.scenes.raster import Raster
-    from priorsam.pipeline.scenes.vectors import write_polygons
-
-    classes = '[[classes]]\nname = "no"\nbackground = true\n[[classes]]\nname = "roof"\n'
     for count in (10_000, 100_000):
         side = int(50 * count**0.5)
-        image, (x, y) = (
-            helpers.write_vrt(folder / "a.vrt", (side, side), []),
-            np.random.default_rng(0).uniform(0, side, (2, count)),
-        )
-        write_polygons(folder / "l.geojson", shapely.box(x, y, x + 20, y + 15), {}, Raster(str(image)).grid, "")
-        manifest = helpers.write_manifest(folder, helpers.scene_table("a.vrt", "l.geojson", aoi="all"), classes=classes)
+        helpers.write_vrt(folder / "a.vrt", (side, side), [])
+        x, y = np.random.default_rng(0).uniform(0, side, (2, count))
+        helpers.write_features(folder / "l.geojson", [(box, {}) for box in shapely.box(x, y, x + 20, y + 15)])
+        manifest = helpers.write_manifest(folder, helpers.scene_table("a.vrt", "l.geojson", aoi="all"), classes=ROOFS)
         measure(f"Read, reproject and burn {count:,} polygons", burn, manifest)
 
 
@@ -139,7 +138,7 @@ def tiles(folder, count=100_000, tile=512):
     measure("Resume that finished store", build, image, folder / "s", tile, 2)
 
 
-def small_run(folder):
+def small_run(folder, steps=20, crop=256):
     from priorsam.model.training.train import train
 
     helpers.build(manifest := helpers.make_dataset(folder, ("train", "val"), (256, 256)), folder / "s", tile=512)
@@ -147,9 +146,9 @@ def small_run(folder):
         manifest,
         folder / "run",
         priors=folder / "s",
-        steps=20,
+        steps=steps,
         batch_size=2,
-        **helpers.TINY | {"crop": 256, "width": 8},
+        **helpers.TINY | {"crop": crop, "width": 8},
     )
 
 
@@ -157,7 +156,7 @@ def write_map(folder, image):
     from priorsam.model.inference.predict import predict
     from priorsam.model.inference.predictor import MapOptions
 
-    predict(folder / "run", image, folder / "map.tif", options=MapOptions(priors=image.with_suffix(".zarr")))
+    predict(folder / "run", image, image.with_suffix(".map.tif"), options=MapOptions(priors=image.with_suffix(".zarr")))
 
 
 def export(folder, image):
@@ -199,8 +198,88 @@ def loader(folder):
         measure(f"Load crops of {image} and {label}", crops, manifest, folder / "s")
 
 
+def check(manifest):
+    from priorsam.pipeline.scenes.check import check_data
+
+    assert not (faults := check_data(manifest).faults), faults
+
+
+def write_layer(path, shapes):
+    import pyogrio.raw
+
+    placed = shapely.transform(shapes, lambda xy: np.column_stack(helpers.ORIGIN @ tuple(xy.T)))
+    pyogrio.raw.write(path, shapely.to_wkb(placed), [], [], geometry_type="Polygon", crs=helpers.UTM)
+
+
+def resampled(folder, times):
+    side = round(4000 * times**0.5)
+    for name, pixels in (("a", np.full((3, side, side), 90, np.uint8)), ("l", np.ones((side, side), np.uint8))):
+        helpers.write(folder / f"{name}.tif", pixels, tiled=True, compress="deflate", nodata=255)
+    return check, helpers.write_manifest(folder, helpers.scene_table("a.tif", "l.tif"), head="resolution = 5")
+
+
+def country(folder, times, suffix=".gpkg"):
+    y, x = 200 * np.array(np.divmod(np.arange(50_000 * times), 700))
+    write_layer(folder / f"l{suffix}", shapely.box(x, y, x + 40, y + 40))
+    helpers.write(folder / "a.tif", helpers.picture(helpers.blocks(512, 512)))
+    return check, helpers.write_manifest(folder, helpers.scene_table("a.tif", f"l{suffix}", aoi="all"), classes=ROOFS)
+
+
+def forest(folder, times):
+    write_layer(folder / "l.gpkg", np.array([shapely.Point(0, 0).buffer(40_000, quad_segs=50_000)]))
+    for i in range(50 * times):
+        helpers.write(
+            folder / f"{i}.tif",
+            np.full((3, 128, 128), 90, np.uint8),
+            transform=helpers.ORIGIN @ Affine.translation(128 * i, 0),
+        )
+    return check, helpers.write_manifest(folder, helpers.scene_table("*.tif", "l.gpkg", aoi="all"), classes=ROOFS)
+
+
+def corridor(folder, times):
+    classes = np.tile(helpers.blocks(1024, 1000), 12 * times)
+    for name in ("a", "l"):
+        helpers.write(folder / f"{name}.png", np.moveaxis(helpers.COLOURS[classes], 2, 0), zlevel=1)
+    return check, helpers.write_manifest(folder, helpers.scene_table("a.png", "l.png"))
+
+
+def simplify(folder):
+    from priorsam.model.inference.predict import Extras, predict
+    from priorsam.model.inference.predictor import MapOptions
+
+    extras, options = Extras(vector=folder / "map.gpkg", simplify=2), MapOptions(use_priors=False)
+    predict(folder.parent / "run", folder / "a.tif", folder / "map.tif", options=options, extras=extras)
+
+
+def woodland(folder, times):
+    """Blobs with winding outlines, in one background polygon."""
+    side = round(2000 * times**0.5)
+    field = ndimage.gaussian_filter(np.random.default_rng(0).standard_normal((side, side), np.float32), 10)
+    helpers.write(folder / "a.tif", helpers.picture((field > field.std()).view(np.uint8)), tiled=True)
+    return simplify, folder
+
+
+def growth(folder):
+    """Ten times the input may take 1.3 times the memory and 12 times the time."""
+    small_run(folder, steps=100, crop=64)
+    cases = {
+        "Resample a scene and its labels tenfold": resampled,
+        "A country's features around a small image, GeoPackage": country,
+        "The same in GeoJSON": partial(country, suffix=".geojson"),
+        "One polygon of 200,000 vertices under many chips": forest,
+        "A very wide PNG": corridor,
+        "predict --vector --simplify": woodland,
+    }
+    for number, (name, make) in enumerate(cases.items()):
+        figures = []
+        for times in (1, 10):
+            (own := folder / f"{number}-{times}").mkdir()
+            figures.append(measure(f"{name}, {times}x", *make(own, times)))
+        print("    {:.1f}x the time, {:.2f}x the memory".format(*np.divide(*figures[::-1])))
+
+
 if __name__ == "__main__":
-    cases = {case.__name__: case for case in (planning, polygons, tiles, maps, loader)}
+    cases = {case.__name__: case for case in (planning, polygons, tiles, maps, loader, growth)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cases", nargs="*", help=f"of {', '.join(cases)}. By default all")
     for name in parser.parse_args().cases or cases:

@@ -18,12 +18,13 @@ def init(
     images: Annotated[str, Argument(help="A raster, or a folder of them.")],
     out: Annotated[Path, Option(metavar="M.toml", help="The manifest to write.")],
     labels: Annotated[str | None, Argument(help="A raster, a vector file, or a folder of either.")] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Draft a manifest: pair the files, find the classes, and propose splits."""
     from priorsam.pipeline.drafting.draft import draft_manifest
 
     with reporting() as progress:
-        draft_manifest(images, labels, out, progress=progress)
+        draft_manifest(images, labels, out, overwrite=overwrite, progress=progress)
     print(out)
     print(
         "Next:",
@@ -44,12 +45,15 @@ def check(
     out: Annotated[
         Path | None, Option(metavar="P.png", help="The contact sheet.", show_default="NAME.check.png")
     ] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Report class shares and every fault, and draw labels over images."""
     from priorsam.pipeline.scenes.check import check_data
 
     with reporting() as progress:
-        report = check_data(manifest, root=root, sheet=out or f"{Path(manifest).stem}.check.png", progress=progress)
+        report = check_data(
+            manifest, root=root, sheet=out or f"{Path(manifest).stem}.check.png", overwrite=overwrite, progress=progress
+        )
     splits = report.splits.values()
     totals = [sum(split.pixels.values()) + split.ignored for split in splits]
     counts = [(name, [split.pixels[name] for split in splits]) for name in next((split.pixels for split in splits), {})]

@@ -25,12 +25,13 @@ The town is synthetic. On your own imagery and labels:
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="The folder to work in.")] = Path("priorsam-demo"),
     device: options.Device = "auto",
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Run every stage on a small synthetic town."""
     from priorsam.model.demo.run import run_demo
     from priorsam.pipeline.priors.build import BuildOptions
 
     with reporting() as progress:
-        result = run_demo(out, options=BuildOptions(device=device), progress=progress)
+        result = run_demo(out, options=BuildOptions(device=device), overwrite=overwrite, progress=progress)
     print_scores(result.scores)
     print(f"Picture: {result.picture}\nMap: {result.map}\n{NEXT_STEPS}")

@@ -1,6 +1,5 @@
 """The entry point: the command tree, and how a command ends."""
 
-import errno
 import gc
 import io
 import os
@@ -12,7 +11,7 @@ from typer import Typer
 
 from priorsam.cli import data, demo, mapping, priors, training
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import redact
+from priorsam.pipeline.files import full_disk, redact
 
 app = Typer(
     help="Land-cover maps from aerial imagery, with Segment Anything priors.",
@@ -38,13 +37,13 @@ def main() -> None:
         signal.signal(number, _stop)
     try:
         app()
-    except PriorsamError as error:
-        sys.exit(f"Error: {redact(error)}")
-    except OSError as error:
-        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-        sys.exit(
-            f"Error: {redact(error)}." + (" Free some space, then run the same command to continue." if full else "")
-        )
+    except Exception as error:
+        if full := full_disk(error):
+            name = f" {redact(full.filename)}" if full.filename else ""
+            sys.exit(f"Error: Cannot write{name}: {full.strerror}. Free some disk space, then run the same command.")
+        if isinstance(error, PriorsamError | OSError):
+            sys.exit(f"Error: {redact(error)}")
+        raise
 
 
 def _skip_needless_work() -> None:

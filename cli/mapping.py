@@ -17,7 +17,9 @@ app = Typer()
 
 Priors = Annotated[str | None, Option(metavar="STORE", help="Read priors here, and build missing ones here.")]
 NoPriors = Annotated[bool, Option("--no-priors", help="Run without SAM.")]
-Split = Annotated[Literal["train", "val", "test", "predict"], Option(help="The manifest's split.")]
+Split = Annotated[
+    Literal["train", "val", "test", "predict"] | None, Option(help="The manifest's split.", show_default="test")
+]
 Overlap = Annotated[float, Option(help="Of neighbouring windows.")]
 
 
@@ -27,7 +29,7 @@ def evaluate(
     manifest: options.Manifest,
     priors: Priors = None,
     no_priors: NoPriors = False,
-    split: Split = "test",
+    split: Split = None,
     root: options.Root = None,
     tta: options.Tta = False,
     overlap: Overlap = 0.25,
@@ -35,6 +37,7 @@ def evaluate(
         Path | None, Option(metavar="DIR", help="For the pictures.", show_default="RUN/evaluation/NAME-SPLIT")
     ] = None,
     as_json: options.Json = False,
+    overwrite: options.Overwrite = False,
     checkpoint: options.Checkpoint = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -45,9 +48,19 @@ def evaluate(
     from priorsam.pipeline.priors.build import BuildOptions
 
     how = MapOptions(priors, not no_priors, tta, overlap, BuildOptions(checkpoint, device, precision))
+    split = split or "test"
     pictures = out or run / "evaluation" / f"{Path(manifest).stem}-{split}"
     with reporting() as progress:
-        result = evaluate(run, manifest, split=split, root=root, options=how, pictures=pictures, progress=progress)
+        result = evaluate(
+            run,
+            manifest,
+            split=split,
+            root=root,
+            options=how,
+            pictures=pictures,
+            overwrite=overwrite,
+            progress=progress,
+        )
     if as_json:
         print(json.dumps(asdict(result), indent=1))
     else:
@@ -85,7 +98,7 @@ def predict(
     ],
     priors: Priors = None,
     no_priors: NoPriors = False,
-    split: Split = "test",
+    split: Split = None,
     root: options.Root = None,
     tta: options.Tta = False,
     overlap: Overlap = 0.25,
@@ -95,6 +108,7 @@ def predict(
     ] = None,
     simplify: Annotated[float, Option(min=0, metavar="PIXELS", help="The polygons' tolerance.")] = 0,
     png: Annotated[bool, Option("--png", help="Fill the folder with PNGs, for plain images.")] = False,
+    overwrite: options.Overwrite = False,
     checkpoint: options.Checkpoint = None,
     device: options.Device = "auto",
     precision: options.Precision = "auto",
@@ -107,14 +121,21 @@ def predict(
     how = MapOptions(priors, not no_priors, tta, overlap, BuildOptions(checkpoint, device, precision))
     extras = Extras(confidence, vector, simplify, png)
     with reporting() as progress:
-        written = predict(run, source, out, root=root, split=split, options=how, extras=extras, progress=progress)
+        written = predict(
+            run, source, out, root=root, split=split, options=how, extras=extras, overwrite=overwrite, progress=progress
+        )
     print(*written, sep="\n")
 
 
 @app.command()
-def export(run: options.Run, out: Annotated[Path, Option(metavar="M.onnx", help="The file to write.")]) -> None:
+def export(
+    run: options.Run,
+    out: Annotated[Path, Option(metavar="M.onnx", help="The file to write.")],
+    overwrite: options.Overwrite = False,
+) -> None:
     """Write the network as one ONNX file. It has the normalisation inside."""
     from priorsam.model.inference.export import export_onnx
 
-    export_onnx(run, out)
+    with reporting():
+        export_onnx(run, out, overwrite=overwrite)
     print(out)

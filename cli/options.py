@@ -16,6 +16,9 @@ Precision = Annotated[Literal["auto", "fp32", "bf16"], Option(help="auto is bf16
 Model = Annotated[Literal["vit_h", "vit_l", "vit_b"] | None, Option(help="SAM's size.", show_default="vit_h")]
 Checkpoint = Annotated[Path | None, Option(metavar="FILE", help="SAM's weights, for a host with no network.")]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Overwrite = Annotated[
+    bool, Option("--overwrite", help="Replace our outputs even if they are edited, open, or of another source.")
+]
 Tta = Annotated[bool, Option("--tta", help="Average over the eight flips and turns, at eight times the cost.")]
 
 

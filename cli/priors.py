@@ -37,7 +37,9 @@ def build(
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="A Dask scheduler, or its scheduler file.")] = None,
     wait: Annotated[float, Option(metavar="SECONDS", help="How long a cluster may have no workers.")] = 600,
     shard: Annotated[str, Option(metavar="I/N", help="Build share I of N, from 0.")] = "0/1",
-    overwrite: Annotated[bool, Option("--overwrite", help="Rebuild scenes whose imagery has changed.")] = False,
+    overwrite: Annotated[
+        bool, Option("--overwrite", help="Rebuild scenes whose imagery or precision has changed.")
+    ] = False,
     dry_run: Annotated[bool, Option("--dry-run", help="Count tiles, and estimate time and disk.")] = False,
 ) -> None:
     """Run SAM over imagery, and store objects (SGO) and boundaries (SGB). Run it again to continue."""
@@ -122,12 +124,13 @@ def preview(
     store: options.Store,
     out: Annotated[Path, Option(metavar="P.png", help="The picture to write.")],
     scene: Annotated[str | None, Option(metavar="NAME", show_default="the first with a finished tile")] = None,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Draw a scene's imagery, objects and boundaries side by side."""
     from priorsam.pipeline.priors.preview import preview_priors
 
     with reporting():
-        preview_priors(store, out, scene=scene)
+        preview_priors(store, out, scene=scene, overwrite=overwrite)
     print(out)
 
 
@@ -156,10 +159,11 @@ def export(
     store: options.Store,
     out: Annotated[Path, Option(metavar="DIR", help="The folder to write.")],
     vector: Annotated[bool, Option("--vector", help="Also write the objects as polygons.")] = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Write SGO and SGB as GeoTIFFs, with objects joined across tile seams."""
     from priorsam.pipeline.priors.export import export_priors
 
     with reporting() as progress:
-        written = export_priors(store, out, vector=vector, progress=progress)
+        written = export_priors(store, out, vector=vector, overwrite=overwrite, progress=progress)
     print(*written, sep="\n")

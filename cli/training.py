@@ -52,6 +52,7 @@ def train(
     device: options.Device = "auto",
     precision: options.Precision = "auto",
     compiled: Annotated[bool, Option("--compile", help="Use torch.compile.")] = False,
+    overwrite: options.Overwrite = False,
 ) -> None:
     """Train PriorSAM-DBNet, and keep the weights that validate best. Run it again to continue."""
     from priorsam.model.training.train import train
@@ -86,6 +87,7 @@ def train(
             device=device,
             precision=precision,
             compiled=compiled,
+            overwrite=overwrite,
             progress=progress,
             **settings,
         )

@@ -1,23 +1,26 @@
 """The run folder's format. docs/training.md lists its files."""
 
+import hashlib
 import json
+from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Self
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load, save
 from torch import Tensor
 
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
 from priorsam.model.settings import TrainSettings
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, content_hash, digest, replacing, write_bytes
+from priorsam.pipeline.files import Location, digest, write_bytes
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.scenes.ground import Ground
 from priorsam.pipeline.scenes.manifest import LandClass
 from priorsam.pipeline.settings import Settings
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 RECORD, WEIGHTS = "run.json", "weights.safetensors"
 
 
@@ -55,6 +58,39 @@ class RunRecord(Settings):
     seen: tuple[Ground, ...]
     """The ground that trained and selected these weights, or the weights that they started from."""
     versions: dict[str, str]
+    initial_run: str | None = None
+    precision: str | None = None
+    block_keys: tuple[str, ...] = ()
+    """For each training and validation scene, what shuffles its blocks for the hold-out and for `fraction`."""
+
+    @property
+    def mapping_identity(self) -> str:
+        """What decides a map, beside the weights."""
+        legend = [(land.name, land.color) for land in self.classes]
+        priors = self.priors and (self.priors.settings, self.priors.weights)
+        return digest([self.architecture, legend, self.imagery, priors])
+
+
+@dataclass(frozen=True)
+class Weights:
+    """A safetensors file, read once: the run may still be training."""
+
+    contents: bytes
+    label: object = WEIGHTS
+
+    @classmethod
+    def of(cls, network: PriorSamDBNet) -> Self:
+        return cls(save({name: tensor.contiguous() for name, tensor in network.state_dict().items()}))
+
+    @cached_property
+    def identity(self) -> str:
+        return digest([hashlib.sha256(self.contents).hexdigest()])
+
+    def tensors(self) -> dict[str, Tensor]:
+        try:
+            return load(self.contents)
+        except SafetensorError as error:
+            raise PriorsamError(f"{self.label} is damaged or cut short. Copy it again.") from error
 
 
 class Run:
@@ -76,31 +112,16 @@ class Run:
         return cls(folder, RunRecord.parse(values, path))
 
     def save_record(self) -> None:
-        write_bytes(str(self.folder / RECORD), self.record.model_dump_json(indent=1).encode())
+        write_bytes(str(self.folder / RECORD), self.record.model_dump_json(indent=1).encode(), durable=True)
 
-    def save_weights(self, network: PriorSamDBNet) -> None:
-        with replacing(self.folder / WEIGHTS) as partial:
-            save_file({name: tensor.contiguous() for name, tensor in network.state_dict().items()}, partial)
-
-    @property
-    def identity(self) -> str:
-        """Changes whenever the best weights do."""
-        return digest([content_hash(str(self._weights_file.absolute()))])
-
-    def weights(self) -> dict[str, Tensor]:
-        try:
-            return load_file(self._weights_file)
-        except SafetensorError as error:
-            raise PriorsamError(f"{self._weights_file} is damaged or cut short. Copy it again.") from error
-
-    def network(self) -> PriorSamDBNet:
-        """With the best weights so far, ready to predict."""
-        network = PriorSamDBNet(self.record.architecture)
-        network.load_state_dict(self.weights())
-        return network.eval()
-
-    @property
-    def _weights_file(self) -> Path:
+    def weights(self) -> Weights:
+        """The best so far."""
         if not (path := self.folder / WEIGHTS).exists():
             raise PriorsamError(f"{self.folder} has no weights yet. Run its `priorsam train` command again.")
-        return path
+        return Weights(path.read_bytes(), path)
+
+    def network(self, weights: Weights | None = None) -> PriorSamDBNet:
+        """Ready to predict."""
+        network = PriorSamDBNet(self.record.architecture)
+        network.load_state_dict((weights or self.weights()).tensors())
+        return network.eval()

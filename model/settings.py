@@ -3,15 +3,16 @@
 from collections.abc import Mapping
 from typing import Any, Literal
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from priorsam.model.network.acmf import FusionKind
 from priorsam.model.network.encoder import SWIN_S
+from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.settings import Settings
 
 
 class TrainSettings(Settings):
-    """The defaults are the default recipe."""
+    """The defaults are the default recipe's. Another `recipe` supplies its own."""
 
     recipe: Literal["default", "paper"] = "default"
 
@@ -62,6 +63,11 @@ class TrainSettings(Settings):
     """The part of the labelled ground to train on. It is the same part for every seed."""
     seed: int = Field(default=0, ge=0, lt=2**31)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _from_recipe(cls, values: Any) -> Any:
+        return {**_recipe(values), **values} if isinstance(values, Mapping) else values
+
 
 PAPER_RECIPE = {
     "object_pooling": False,
@@ -83,6 +89,28 @@ PAPER_RECIPE = {
 }
 
 
-def with_recipe(values: Mapping[str, Any], origin: object = "Training settings") -> TrainSettings:
-    """Settings from `values`, and from their recipe where they are silent."""
-    return TrainSettings.parse({**(PAPER_RECIPE if values.get("recipe") == "paper" else {}), **values}, origin)
+PRIOR_SETTINGS = ("ssp", "object_loss", "boundary_loss", "prior_dropout")
+
+
+def choose_settings(
+    inherited: Mapping[str, Any], stored: TrainSettings | None, *stated: tuple[Mapping[str, Any], object]
+) -> TrainSettings:
+    """Each of these overrides the one before: what `--init` passes on, the recipe, the run's own settings, and each
+    of the `stated` values, which come with their origin.
+    """
+    given: dict[str, Any] = {}
+    for values, origin in stated:
+        TrainSettings.parse(values, origin)
+        if values.get("steps") is not None and "epochs" in values:
+            raise PriorsamError(f"{origin}: `steps` and `epochs` both give the run's length. Leave one out.")
+        given |= {"steps": None, **values} if "epochs" in values else values
+        usual = TrainSettings(recipe=given.get("recipe", "default"))
+        idle = [key for key in PRIOR_SETTINGS if values.get(key) and values[key] != getattr(usual, key)]
+        if idle and given.get("fusion") == "none":
+            raise PriorsamError(f"{origin}: `{idle[0]}` needs priors, and `fusion` is none. Leave one out.")
+    kept = stored.model_dump() if stored and given.get("recipe", stored.recipe) == stored.recipe else {}
+    return TrainSettings.parse({**inherited, **_recipe(given), **kept, **given}, "Training settings")
+
+
+def _recipe(values: Mapping[str, Any]) -> Mapping[str, Any]:
+    return PAPER_RECIPE if values.get("recipe") == "paper" else {}

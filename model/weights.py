@@ -8,6 +8,7 @@ from huggingface_hub.constants import HF_HUB_CACHE
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
 from priorsam.model.network.encoder import SWIN_S
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import full_disk
 from priorsam.pipeline.priors.settings import SamModel
 from priorsam.pipeline.sam.weights import fetch_sam
 
@@ -39,6 +40,8 @@ def new_network(architecture: Architecture, pretrained: bool) -> PriorSamDBNet:
     try:
         return PriorSamDBNet(architecture, pretrained)
     except OSError as error:
+        if full_disk(error):
+            raise
         raise PriorsamError(
             f"Could not download the backbone {name} ({type(error).__name__}). "
             f"Run `priorsam weights fetch --backbone {name}` where there is a network."

@@ -4,7 +4,7 @@ zarr writes their metadata, and the tests read them back with it. But its own pa
 as the codec, which would starve a GPU of crops and a cluster of tiles.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ class ChunkedArray:
     tiling: Tiling
     fill: np.generic  # also gives the type
     bands: tuple[int, ...] = ()
+    written: np.ndarray | None = field(default=None, compare=False)
+    """The tiles known to have a chunk. One of those that is gone is damage, and not empty ground."""
 
     def zarr_options(self) -> dict[str, Any]:
         """The arguments of `zarr.create_array` that describe these chunks."""
@@ -50,7 +52,9 @@ class ChunkedArray:
                 chunk = np.frombuffer(_CODEC.decode(files.read_bytes(self.chunk(*tile))), out.dtype).reshape(
                     self._chunk_shape
                 )
-            except FileNotFoundError:
+            except FileNotFoundError as error:
+                if self.written is not None and self.written[tile]:
+                    raise DamagedChunk(self.chunk(*tile)) from error
                 continue
             except (RuntimeError, ValueError) as error:
                 raise DamagedChunk(self.chunk(*tile)) from error
@@ -58,12 +62,15 @@ class ChunkedArray:
             out[..., *part.within(window)] = chunk[..., *part.within(own)]
         return out
 
-    def write(self, window: Window, values: np.ndarray) -> None:
-        """The window must be made of whole tiles."""
+    def write(self, window: Window, values: np.ndarray) -> int:
+        """The window must be made of whole tiles. Returns the bytes stored."""
+        stored = 0
         for tile, own in self.tiling.under(window):
             chunk = np.full(self._chunk_shape, self.fill)
             chunk[..., : own.height, : own.width] = values[..., *own.within(window)]
-            files.write_bytes(self.chunk(*tile), _CODEC.encode(chunk))
+            files.write_bytes(self.chunk(*tile), encoded := _CODEC.encode(chunk))
+            stored += len(encoded)
+        return stored
 
     @property
     def _chunk_shape(self) -> tuple[int, ...]:

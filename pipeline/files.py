@@ -1,5 +1,6 @@
 """Files on disk or in object storage. A location is a path or a URL, as a string."""
 
+import errno
 import hashlib
 import os
 import re
@@ -13,6 +14,7 @@ from typing import Any
 from priorsam.pipeline.errors import PriorsamError
 
 Location = str | os.PathLike[str]
+DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def is_remote(location: str) -> bool:
@@ -69,16 +71,23 @@ def _leads_back(folder: Path) -> bool:
     return folder.is_symlink() and any(parent.resolve() == folder.resolve() for parent in folder.parents)
 
 
+def is_free(location: str) -> bool:
+    """True if nothing is there but a folder of hidden files, such as a killed command leaves."""
+    if is_folder(location):
+        return all(path.rpartition("/")[2].startswith(".") for path in walk(location))
+    return not exists(location)
+
+
 def read_bytes(location: str) -> bytes:
     return filesystem(location)[0].cat_file(location) if is_remote(location) else Path(location).read_bytes()
 
 
-def write_bytes(location: str, data: bytes) -> None:
+def write_bytes(location: str, data: bytes, *, durable: bool = False) -> None:
     """Readers see the old contents or the new, never a part."""
     if is_remote(location):
         filesystem(location)[0].pipe_file(location, data)
     else:
-        with replacing(Path(location)) as partial:
+        with replacing(Path(location), durable=durable) as partial:
             partial.write_bytes(data)
 
 
@@ -94,15 +103,56 @@ def remove(location: str) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """A hidden file to write, which takes the name `path` only once it is whole."""
+def replacing(path: Path, *, durable: bool = False) -> Iterator[Path]:
+    """A hidden file to write, which takes the name `path` once it is whole. If `durable`, after a power cut too."""
+    with partial_file(path) as partial:
+        yield partial
+        if durable:
+            flush(partial)
+        partial.replace(path)
+
+
+@contextmanager
+def partial_file(path: Path) -> Iterator[Path]:
+    """A hidden name beside `path`, deleted afterwards. A full disk is reported as such, under the final name."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial{path.suffix}")
     try:
         yield partial
-        partial.replace(path)
+    except Exception as error:
+        if full := full_disk(error):
+            raise OSError(full.errno, full.strerror, str(path)) from None
+        raise
     finally:
         partial.unlink(missing_ok=True)
+
+
+def full_disk(error: BaseException | None) -> OSError | None:
+    """The full disk behind an error, if that is its cause. Libraries wrap it in errors of their own."""
+    while error is not None and not (isinstance(error, OSError) and error.errno in DISK_FULL):
+        error = error.__cause__ or error.__context__
+    return error
+
+
+def flush(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+@contextmanager
+def locked(folder: Location) -> Iterator[None]:
+    """One process at a time, for a short check and write in a folder. Object storage has no locks."""
+    if is_remote(os.fspath(folder)):
+        yield
+        return
+    from filelock import FileLock
+
+    with FileLock(path := Path(folder, ".priorsam.lock")):
+        try:
+            yield
+        finally:
+            with suppress(OSError):  # filelock makes those who wait start again on a new file
+                path.unlink()
 
 
 def cache_folder() -> Path:
@@ -132,10 +182,14 @@ def remembered(location: str, purpose: str, compute: Callable[[], str]) -> str:
     return value
 
 
-def content_hash(location: str) -> str:
+def whole_hash(file: Any) -> str:
+    return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def content_hash(location: str, method: Callable[[Any], str] = whole_hash) -> str:
     def compute() -> str:
         with filesystem(location)[0].open(location) if is_remote(location) else Path(location).open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            return method(file)
 
     is_small = not is_remote(location) and Path(location).stat().st_size < 2**17  # quicker to hash than to look up
-    return compute() if is_small else remembered(location, "contents", compute)
+    return compute() if is_small else remembered(location, method.__name__, compute)

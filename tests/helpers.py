@@ -2,16 +2,19 @@
 
 import json
 import os
+import resource
 import subprocess
 import sys
 import time
 import zlib
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 import rasterio
 from affine import Affine
+from rasterio.rpc import RPC
 from scipy import ndimage
 
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
@@ -98,9 +101,33 @@ def write(path, pixels, *, tags=None, palette=None, mask=None, place=0, **profil
     return path
 
 
+def rpcs_at(left, top=0):
+    """For pixels of about half a metre, `left` and `top` of them from one corner."""
+    one, east, north = np.eye(20)[:3].tolist()
+    offsets = {"lat_off": 49, "long_off": 9, "height_off": 0, "line_off": -top, "samp_off": -left}
+    scales = {"lat_scale": -0.0045, "long_scale": 0.007, "height_scale": 500, "line_scale": 1000, "samp_scale": 1000}
+    return RPC(**offsets, **scales, line_num_coeff=north, line_den_coeff=one, samp_num_coeff=east, samp_den_coeff=one)
+
+
 def read(path):
     with open_dataset(str(path)) as file:
         return file.read(1)
+
+
+def add_overviews(path):
+    with rasterio.open(path, "r+") as file:
+        file.build_overviews([2, 4])
+
+
+@contextmanager
+def disk_full_at(size):
+    """A write fails once its file has `size` bytes. Python ignores the signal that goes with it."""
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, before[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
 def write_vrt(path, shape, sources):

@@ -8,9 +8,11 @@ import rasterio
 import zarr
 from affine import Affine
 from helpers import Regions, blocks, build, picture, write, write_vrt
+from PIL import Image
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.status import store_status
+from priorsam.pipeline.scenes import rows
 from priorsam.pipeline.scenes.bands import matching
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Tiling, Window
@@ -117,6 +119,24 @@ def test_resampled_windows_agree_with_the_whole(tmp_path):
         assert np.abs(image.read(window, [1, 2, 3])[0].astype(int) - whole[:, *window.slices]).max() <= 1
 
 
+def test_a_large_reduction_is_read_in_parts_that_agree_with_pillow(tmp_path, monkeypatch):
+    monkeypatch.setattr("priorsam.pipeline.scenes.tiles.SOURCE_SIDE", 40)
+    pixels, _ = imagery(write(tmp_path / "a.tif", PIXELS), resolution=2.5).read(Window(0, 0, 30, 30), [1])
+    expected = Image.fromarray(PIXELS[0].astype(np.float32)).resize((30, 30), Image.Resampling.BICUBIC)
+    assert np.abs(pixels[0] - np.array(expected)).max() <= 0.51
+
+
+@pytest.mark.parametrize("name", ["a.png", "a.tif"])
+def test_windows_of_a_raster_stored_in_rows_are_right_in_any_order(tmp_path, monkeypatch, name):
+    for constant, value in (("STRIP_BYTES", 2000), ("KEPT_BYTES", 0), ("KEPT_ROWS", 30)):
+        monkeypatch.setattr(rows, constant, value)
+    image = imagery(write(tmp_path / name, PIXELS))
+    image.raster._by_rows = True
+    for top, left in np.random.default_rng(0).integers(0, 110, (30, 2)).tolist():
+        window = Window(top, left, 40, 40)
+        assert np.array_equal(image.read(window, [1, 2, 3])[0], PIXELS[:, *window.slices])
+
+
 def test_pixel_size_is_measured_on_the_ground(tmp_path):
     at_60_north = {"EPSG:3857": Affine(1, 0, 0, 0, -1, 8399738), "EPSG:4326": Affine(1e-5, 0, 0, 0, -1e-5, 60)}
     sizes = [
@@ -140,13 +160,13 @@ def test_a_fingerprint_follows_contents_and_not_names_or_statistics(tmp_path):
     copy = tmp_path / shutil.copy(path, tmp_path / "b.tif")
     aux = tmp_path / "b.tif.aux.xml"
     aux.write_text('<PAMDataset><Metadata><MDI key="STATISTICS_MEAN">3</MDI></Metadata></PAMDataset>')
-    assert imagery(copy).raster.fingerprint == imagery(path).raster.fingerprint
+    assert Scene("a", copy.as_posix()).fingerprint == Scene("a", path.as_posix()).fingerprint
     aux.write_text('<PAMDataset><PAMRasterBand band="1"><NoDataValue>3</NoDataValue></PAMRasterBand></PAMDataset>')
-    assert imagery(copy).raster.fingerprint != imagery(path).raster.fingerprint
+    assert Scene("a", copy.as_posix()).fingerprint != Scene("a", path.as_posix()).fingerprint
     mosaic = write_vrt(tmp_path / "a.vrt", (150, 150), [(path, 0, 0, 150)])
-    before = imagery(mosaic).raster.fingerprint
+    before = Scene("a", mosaic.as_posix()).fingerprint
     write(path, PIXELS[::-1])
-    assert imagery(mosaic).raster.fingerprint != before
+    assert Scene("a", mosaic.as_posix()).fingerprint != before
 
 
 def test_a_sparse_mosaic_needs_only_the_tiles_under_its_sources(tmp_path):

@@ -155,7 +155,7 @@ def test_next_years_flight_at_another_resolution_and_band_order(mapped, tmp_path
         tags="blue green red",
         photometric="minisblack",
     )
-    before, after = read(mapped(write(tmp_path / "a.tif", PIXELS))[0]), read(mapped(new)[0])
+    before, after = read(mapped(write(tmp_path / "a.tif", PIXELS))[0]), read(mapped(new, "new.tif")[0])
     assert after.shape == (300, 420) and np.mean(after[::2, ::2] == before) > 0.99
 
 

@@ -105,7 +105,7 @@ def test_a_folder_that_is_no_store_is_left_alone(image):
 
 def test_a_newer_format_is_refused(store):
     metadata = json.loads((store / "zarr.json").read_text())
-    metadata["attributes"]["priorsam"]["version"] = 2
+    metadata["attributes"]["priorsam"]["version"] = 99
     (store / "zarr.json").write_text(json.dumps(metadata))
     with pytest.raises(PriorsamError, match="newer priorsam"):
         store_status(store)

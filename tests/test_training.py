@@ -170,10 +170,10 @@ def test_a_loss_that_is_not_finite_spoils_no_checkpoint(trained, tmp_path, monke
 def test_weights_lost_just_after_a_checkpoint_are_written_again(trained, tmp_path):
     arguments = {"priors": trained.store, "steps": 1, **TINY}
     train(trained.manifest, tmp_path / "run", **arguments)
-    before = Run.open(tmp_path / "run").identity
+    before = Run.open(tmp_path / "run").weights().identity
     (tmp_path / "run/weights.safetensors").unlink()
     train(trained.manifest, tmp_path / "run", **arguments)
-    assert Run.open(tmp_path / "run").identity == before
+    assert Run.open(tmp_path / "run").weights().identity == before
 
 
 def test_starting_from_a_run_keeps_what_it_knows_of_shared_classes(trained, tmp_path):
@@ -187,7 +187,7 @@ def test_starting_from_a_run_keeps_what_it_knows_of_shared_classes(trained, tmp_
         classes=classes,
     )
     report = train(manifest, tmp_path / "run", priors=trained.store, init=trained.run, steps=1, learning_rate=1e-6)
-    old, new = (Run.open(run).weights()["decoder.head.weight"] for run in (trained.run, tmp_path / "run"))
+    old, new = (Run.open(run).weights().tensors()["decoder.head.weight"] for run in (trained.run, tmp_path / "run"))
     torch.testing.assert_close(new[1:], old, atol=1e-4, rtol=0)
     assert report.val_miou > 0.6
 

@@ -13,17 +13,25 @@ from priorsam.model.inference.predictor import MapOptions
 from priorsam.model.scoring.evaluate import Evaluation, evaluate
 from priorsam.model.training.train import train
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, replacing, write_bytes
-from priorsam.pipeline.outputs import claim, stamp
-from priorsam.pipeline.pictures import boundary_picture, class_palette, object_picture, save_panels, scene_picture
+from priorsam.pipeline.files import Location, is_free, write_bytes
+from priorsam.pipeline.outputs.output import Origin, Output
+from priorsam.pipeline.outputs.pictures import (
+    boundary_picture,
+    claim_picture,
+    class_palette,
+    object_picture,
+    save_panels,
+    scene_picture,
+)
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.lookup import require_priors
 from priorsam.pipeline.progress import Progress, log, silent
 from priorsam.pipeline.scenes.labels import open_labels
-from priorsam.pipeline.scenes.raster import Raster, open_dataset
+from priorsam.pipeline.scenes.raster import Raster, write_geotiff
 from priorsam.pipeline.scenes.source import open_manifest
 
 DISTRICTS = {"train": (512, 1024), "test": (512, 512)}
+HEADING = "# A synthetic town, drawn by `priorsam demo`."
 PIXEL, CRS = 0.3, "EPSG:32632"
 TRAINING: dict[str, Any] = {
     "backbone": "resnet18.a1_in1k",
@@ -42,30 +50,45 @@ class Demo:
 
 
 def run_demo(
-    out: Location = "priorsam-demo", *, options: BuildOptions | None = None, progress: Progress = silent
+    out: Location = "priorsam-demo",
+    *,
+    options: BuildOptions | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
 ) -> Demo:
     """Draw a town into `out`, then build priors, train, score and map. A second call continues the first."""
     folder, options = Path(out), options or BuildOptions()
     manifest, store, run = folder / "town.toml", folder / "priors.zarr", folder / "run"
-    if not manifest.exists() and folder.exists() and (folder.is_file() or any(folder.iterdir())):
+    is_demo = manifest.is_file() and manifest.read_bytes().startswith(HEADING.encode())
+    if not is_demo and not is_free(str(folder)):
         raise PriorsamError(f"{folder} exists and is not a demo. Choose a new or empty folder.")
+    picture = claim_picture(folder / "demo.png", Origin([manifest]), overwrite)
     log.info("1/4 Drawing a town. It is synthetic, so its scores say nothing about real imagery.")
     _write_town(manifest)
     log.info("2/4 Building priors with SAM ViT-B.")
     build_priors(manifest, store, options=options, progress=progress)
     log.info("3/4 Training a small network.")
-    train(manifest, run, priors=store, cache=folder / "staged", device=options.device, progress=progress, **TRAINING)
+    train(
+        manifest,
+        run,
+        priors=store,
+        cache=folder / "staged",
+        device=options.device,
+        overwrite=overwrite,
+        progress=progress,
+        **TRAINING,
+    )
     log.info("4/4 Mapping a district that it has not seen.")
     how = MapOptions(priors=store, build=options)
     scores = evaluate(run, manifest, options=how, progress=progress)
-    [map_file] = predict(run, manifest, folder / "map.tif", options=how, progress=progress)
-    _draw(folder / "demo.png", manifest, store, map_file)
-    return Demo(scores, folder / "demo.png", map_file)
+    [map_file] = predict(run, manifest, folder / "map.tif", options=how, overwrite=overwrite, progress=progress)
+    _draw(picture, manifest, store, map_file)
+    return Demo(scores, picture.path, map_file)
 
 
 def _write_town(manifest: Path) -> None:
     lines = [
-        f"# A synthetic town, drawn by `priorsam demo`. {stamp()}",
+        HEADING,
         'name = "synthetic town"',
         "",
         "[priors]",
@@ -75,7 +98,7 @@ def _write_town(manifest: Path) -> None:
         lines += ["", "[[classes]]", f'name = "{name}"', f'color = "{colour}"', f"value = {value}"]
     for split in DISTRICTS:
         lines += ["", "[[scenes]]", f'split = "{split}"', f'image = "{split}.tif"', f'label = "{split}-labels.tif"']
-    if not claim(manifest, stamp()):
+    if not manifest.exists():
         write_bytes(str(manifest), "\n".join([*lines, ""]).encode())
 
     for seed, (split, (height, width)) in enumerate(DISTRICTS.items()):
@@ -83,22 +106,16 @@ def _write_town(manifest: Path) -> None:
         place = {
             "crs": CRS,
             "transform": Affine(PIXEL, 0, 500_000, 0, -PIXEL, 5_400_000 - 1000 * seed),
-            "height": height,
-            "width": width,
         }
         for path, bands in (
             (manifest.with_name(f"{split}.tif"), image),
             (manifest.with_name(f"{split}-labels.tif"), labels[np.newaxis]),
         ):
             if not path.exists():
-                with (
-                    replacing(path) as partial,
-                    open_dataset(str(partial), "w", driver="GTiff", count=len(bands), dtype="uint8", **place) as file,
-                ):
-                    file.write(bands)
+                write_geotiff(str(path), bands, **place)
 
 
-def _draw(path: Path, manifest: Path, store: Path, map_file: Path) -> None:
+def _draw(output: Output, manifest: Path, store: Path, map_file: Path) -> None:
     source, contents = open_manifest(manifest)
     [scene] = source.split("test")
     _, [priors] = require_priors(source, [scene], store)
@@ -111,4 +128,4 @@ def _draw(path: Path, manifest: Path, store: Path, map_file: Path) -> None:
         ("prediction", palette[Raster(map_file.as_posix()).read(window)[0]]),
         ("truth", palette[open_labels(scene, contents).read(window)]),
     ]
-    save_panels(path, panels, len(panels), contents.classes)
+    save_panels(output, panels, len(panels), contents.classes)

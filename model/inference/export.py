@@ -2,23 +2,23 @@
 
 import importlib.util
 import json
-from pathlib import Path
 
 import torch
 
 from priorsam.model.run import Run
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, replacing
-from priorsam.pipeline.outputs import claim, stamp
+from priorsam.pipeline.files import Location
+from priorsam.pipeline.outputs.output import Origin, Output
 
 
-def export_onnx(run: Location, out: Location) -> None:
+def export_onnx(run: Location, out: Location, *, overwrite: bool = False) -> None:
     """From `image` (float32, in the file's units) and, if the run uses priors, `sgo` and `sgb` (int32) to `logits`."""
-    opened, path = Run.open(run), Path(out)
+    opened = Run.open(run)
     if importlib.util.find_spec("onnxscript") is None:
         raise PriorsamError("Exporting needs two more packages: `pip install onnx onnxscript`.")
-    made_from, record = stamp(opened.identity), opened.record
-    if claim(path, made_from):
+    record, weights = opened.record, opened.weights()
+    output = Output(out, Origin([run], weights.identity, "onnx"), record.mapping_identity, overwrite=overwrite)
+    if output.done:
         return
 
     size = record.architecture.size
@@ -26,7 +26,7 @@ def export_onnx(run: Location, out: Location) -> None:
     if record.priors:
         inputs |= {name: torch.zeros(2, size, size, dtype=torch.int32) for name in ("sgo", "sgb")}
     program = torch.onnx.export(
-        opened.network(),
+        opened.network(weights),
         tuple(inputs.values()),
         input_names=list(inputs),
         output_names=["logits"],
@@ -38,6 +38,8 @@ def export_onnx(run: Location, out: Location) -> None:
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
     facts = {"classes": [land.name for land in record.classes], "imagery": record.imagery.model_dump()}
-    program.model.metadata_props.update(priorsam=made_from, **{key: json.dumps(value) for key, value in facts.items()})
-    with replacing(path) as partial:
-        program.save(partial, external_data=False)
+    program.model.metadata_props.update(
+        priorsam=str(output.stamp), **{key: json.dumps(value) for key, value in facts.items()}
+    )
+    with output.writing() as partial:
+        partial.write_bytes(program.model_proto.SerializeToString())

@@ -8,19 +8,20 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import shapely
 from PIL import Image
 
-from priorsam.model.inference.maps import MapFiles, write_map
+from priorsam.model.inference.maps import write_map
+from priorsam.model.inference.matching import MatchedScene
 from priorsam.model.inference.predictor import MapOptions, Predictor
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.files import Location, absolute, replacing
-from priorsam.pipeline.outputs import claim, claim_all, stamp
+from priorsam.pipeline.files import Location, absolute
+from priorsam.pipeline.outputs.output import Origin, Output, require_distinct
+from priorsam.pipeline.outputs.vectors import check_vector_name
+from priorsam.pipeline.priors.arrays import ScenePriors
 from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import open_source
-from priorsam.pipeline.scenes.vectors import check_vector_name
 
 MAP_SUFFIXES = (".tif", ".tiff", ".png")
 
@@ -36,6 +37,12 @@ class Extras:
     png: bool = False
     """Write PNGs into a folder, for images with no georeference."""
 
+    def __post_init__(self) -> None:
+        if not self.simplify >= 0:
+            raise PriorsamError(f"--simplify is a number of pixels, and cannot be {self.simplify}.")
+        if self.simplify and not self.vector:
+            raise PriorsamError("--simplify applies to polygons. Add --vector, or leave it out.")
+
 
 def predict(
     run: Location,
@@ -43,60 +50,77 @@ def predict(
     out: Location,
     *,
     root: Location | None = None,
-    split: str = "test",
+    split: str | None = None,
     options: MapOptions | None = None,
     extras: Extras | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
 ) -> list[Path]:
     """Write maps to `out`: one .tif or .png, a folder, or a .zip for LoveDA's server. Returns the files.
 
-    Maps that this run has already made from the same imagery are skipped.
+    A manifest's `split` is `test` by default. Maps that this run has already made from the same imagery are skipped.
     """
     predictor, out, extras = Predictor(run, options), Path(out), extras or Extras()
     zipped = out.suffix.lower() == ".zip"
     maps = out.with_suffix(".maps") if zipped else out
     scenes = _scenes(source, root, split, maps)
+    paths = _paths(scenes, maps, extras, png=extras.png or zipped)
+    require_distinct((path for each in paths for path in each.values()), (scene.image for scene in scenes))
+    submission = Output(out, Origin([source], part=split or "test"), overwrite=overwrite) if zipped else None
     if zipped:
-        claim(out)
         repeated = [name for name, count in Counter(Path(scene.name).name for scene in scenes).items() if count > 1]
         raise_all([f"Two scenes are called '{name}', and a submission has no folders." for name in repeated])
-    outputs = _outputs(scenes, maps, extras, png=extras.png or zipped)
     matched = predictor.match(scenes, progress)
 
+    def made_with(scene: MatchedScene, kind: str, priors: ScenePriors | None) -> object:
+        return predictor.identity(scene, priors), extras.simplify + 0.0 if kind == "vector" else None
+
     todo = []
-    for scene, files in zip(matched, outputs, strict=True):
-        grid, area, how = scene.native.imagery.grid, scene.native.area, predictor.options
-        if files.map.suffix.lower() == ".png" and (grid.wkt or not grid.affine.is_identity) and not zipped:
+    for scene, files, stored in zip(matched, paths, predictor.stored_priors(matched, progress), strict=True):
+        grid = scene.native.imagery.grid
+        if files["map"].suffix.lower() == ".png" and (grid.wkt or not grid.affine.is_identity) and not zipped:
             raise PriorsamError(
                 f"A PNG would lose the georeference of {scene.native.imagery.raster.label}. Write a .tif."
             )
-        aoi = None if area is None else shapely.to_wkt(area.geometries).tolist()
-        made_from = stamp(
-            predictor.identity, scene.native.fingerprint, aoi, how.use_priors, how.tta, how.overlap, extras.simplify
-        )
-        if not claim_all(files.paths, made_from):
-            todo.append((scene, files, made_from))
+        outputs = {
+            kind: Output(path, _origin(scene.native, kind), made_with(scene, kind, stored), overwrite=overwrite)
+            for kind, path in files.items()
+        }
+        if not all(output.done for output in outputs.values()):
+            todo.append((scene, outputs, stored))
     if len(todo) < len(scenes):
         log.info("%d of %d maps are done already.", len(scenes) - len(todo), len(scenes))
 
-    priors = predictor.priors([scene for scene, _, _ in todo], progress)
-    for (scene, files, made_from), found in track(
-        zip(todo, priors, strict=True), "Mapping scenes", len(todo), progress
-    ):
-        strips = predictor.strips(scene, found, progress)
-        write_map(strips, scene.native.imagery.grid, predictor.record.classes, files, made_from, extras.simplify)
-    if zipped:
-        _write_submission(out, [files.map for files in outputs])
+    built = iter(predictor.priors([scene for scene, _, stored in todo if stored is None], progress))
+    for scene, outputs, stored in track(todo, "Mapping scenes", len(todo), progress):
+        priors = stored or next(built)
+        for kind, output in outputs.items():
+            output.made_with = made_with(scene, kind, priors)
+        strips = predictor.strips(scene, priors, progress)
+        write_map(strips, scene.native.imagery.grid, predictor.record.classes, outputs, extras.simplify)
+    if submission:
+        _write_submission(submission, [files["map"] for files in paths])
         return [out]
-    return [path for files in outputs for path in files.paths]
+    return [path for files in paths for path in files.values()]
 
 
-def _scenes(location: Location, root: Location | None, split: str, out: Path) -> list[Scene]:
+def _origin(scene: Scene, kind: str) -> Origin:
+    """Two areas of one image are two sources."""
+    if isinstance(scene.aoi, tuple):
+        return Origin([scene.image], scene.fingerprint, (kind, scene.aoi))
+    files = [scene.image] if scene.area is None else [scene.image, str(scene.aoi)]
+    return Origin(files, (scene.fingerprint, scene.area_identity), kind)
+
+
+def _scenes(location: Location, root: Location | None, split: str | None, out: Path) -> list[Scene]:
     source = open_source(location, root)
     if source.manifest:
+        split = split or "test"
         if not (scenes := source.split(split)):
             raise PriorsamError(f"{source.label} has no {split} scenes. Choose a --split that it has.")
         return scenes
+    if split:
+        raise PriorsamError(f"{source.label} is no manifest, so it has no splits. Leave out --split.")
     if absolute(out) == absolute(location):
         raise PriorsamError(f"{out} is the imagery itself, and priorsam did not write it. Write the maps elsewhere.")
     # Earlier maps in a folder below the source are not imagery.
@@ -104,12 +128,14 @@ def _scenes(location: Location, root: Location | None, split: str, out: Path) ->
     return [scene for scene in source.scenes if absolute(location).startswith(maps) or not scene.image.startswith(maps)]
 
 
-def _outputs(scenes: Sequence[Scene], out: Path, extras: Extras, png: bool) -> list[MapFiles]:
+def _paths(scenes: Sequence[Scene], out: Path, extras: Extras, png: bool) -> list[dict[str, Path]]:
     one_map, vector = out.suffix.lower() in MAP_SUFFIXES, Path(extras.vector) if extras.vector else None
     if not one_map and (
         out.is_file() or (out.suffix.lower() in (".jpg", ".jpeg", ".gpkg", ".geojson") and not out.is_dir())
     ):
         raise PriorsamError(f"{out} is not a .tif, a .png, a .zip or a folder.")
+    if png and one_map and out.suffix.lower() != ".png":
+        raise PriorsamError(f"--png cannot write {out}. Give a folder, or a name that ends in .png.")
     for path, is_file in ((out, one_map), (vector, vector and vector.suffix and not vector.is_dir())):
         if is_file and len(scenes) > 1:
             raise PriorsamError(f"{path} can hold one scene, and there are {len(scenes)}. Give a folder.")
@@ -121,18 +147,18 @@ def _outputs(scenes: Sequence[Scene], out: Path, extras: Extras, png: bool) -> l
         polygons = vector / f"{name}.gpkg" if vector and (vector.is_dir() or not vector.suffix) else vector
         if polygons:
             check_vector_name(polygons)
-        outputs.append(
-            MapFiles(path, path.with_suffix(f".confidence{path.suffix}") if extras.confidence else None, polygons)
-        )
+        confidence = path.with_suffix(f".confidence{path.suffix}") if extras.confidence else None
+        files = {"map": path, "confidence": confidence, "vector": polygons}
+        outputs.append({kind: file for kind, file in files.items() if file})
     return outputs
 
 
-def _write_submission(path: Path, maps: Sequence[Path]) -> None:
+def _write_submission(output: Output, maps: Sequence[Path]) -> None:
     """Grey PNGs of class numbers. The server knows no nodata, and ignores those pixels whatever they hold."""
-    with replacing(path) as partial, zipfile.ZipFile(partial, "w") as archive:
+    with output.writing() as partial, zipfile.ZipFile(partial, "w") as archive:
         for file in maps:
             with Image.open(file) as picture:
                 classes, encoded = np.array(picture), io.BytesIO()
             Image.fromarray(classes * (classes != IGNORE)).save(encoded, "PNG")
             archive.writestr(file.name, encoded.getvalue())
-        archive.comment = stamp().encode()
+        archive.comment = str(output.stamp).encode()

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from priorsam.model.inference.matching import MatchedScene, match_scene
-from priorsam.model.inference.priors import obtain_priors
+from priorsam.model.inference.priors import obtain_priors, stored_priors
 from priorsam.model.inference.windows import Strip, sweep
 from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.run import Run
@@ -24,7 +24,7 @@ from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Tiling, Window, covered_by, nearest, pad_to
+from priorsam.pipeline.scenes.tiles import Tiling, Window, covered_by, nearest, pad_to, parts
 
 BATCH_PIXELS = {"cpu": 2**19, "mps": 2**19, "cuda": 2**21}
 OCCUPANCY_TILE = 512
@@ -49,13 +49,15 @@ class Predictor:
 
     def __init__(self, run: Location, options: MapOptions | None = None) -> None:
         self.run, self.options = Run.open(run), options or MapOptions()
-        self.record, self.identity = self.run.record, self.run.identity
+        self.record, self.weights = self.run.record, self.run.weights()
         self.device = choose_device(self.options.build.device)
         self.precision = choose_precision(self.options.build.precision, self.device)
         if not 0 < self.options.overlap <= 0.75:
             raise PriorsamError(f"An overlap of {self.options.overlap} is not above 0 and at most 0.75.")
-        if not self.options.use_priors and self.options.priors:
-            raise PriorsamError("Give --priors or --no-priors, not both.")
+        if not self.options.use_priors and (self.options.priors or self.options.build.checkpoint):
+            raise PriorsamError("--no-priors runs no SAM. Leave it out, or leave out --priors and --checkpoint.")
+        if not self.record.priors and (self.options.priors or self.options.build.checkpoint):
+            log.info("%s was trained with --fusion none, so it reads no priors and runs no SAM.", run)
         if not self.options.use_priors and self.record.priors and not self.record.settings.prior_dropout:
             raise PriorsamError(
                 f"{run} never trained without priors, so it cannot map without them. Train with --prior-dropout."
@@ -75,6 +77,18 @@ class Predictor:
         return attempt_all(
             partial(match_scene, run=self.record), track(scenes, "Reading scenes", len(scenes), progress)
         )
+
+    def identity(self, scene: MatchedScene, priors: ScenePriors | None) -> object:
+        """Everything but the imagery that decides a map. Priors not yet built will have the network's precision."""
+        how, uses_priors = self.options, self.options.use_priors and self.record.priors is not None
+        sam = uses_priors and ((priors and priors.precision) or self.precision)
+        network = self.weights.identity, self.record.mapping_identity, self.device.type, self.precision
+        return network, sam, how.tta, how.overlap, scene.native.area_identity
+
+    def stored_priors(self, scenes: Sequence[MatchedScene], progress: Progress = silent) -> list[ScenePriors | None]:
+        if not self.options.use_priors:
+            return [None] * len(scenes)
+        return stored_priors(self.run, [s.working for s in scenes], self.options.priors, self.options.build, progress)
 
     def priors(
         self, scenes: Sequence[MatchedScene], progress: Progress = silent, store: Location | None = None
@@ -102,8 +116,7 @@ class Predictor:
         overlap = math.ceil(size * self.options.overlap)
         for strip in sweep(shape, size, overlap, len(self.record.classes), has_imagery, predict, advance):
             target = covered_by(strip.window, shape, native_shape)
-            for part in Tiling(target.shape, PIECE).windows():
-                window = part._replace(top=target.top + part.top, left=target.left + part.left)
+            for window in parts(target, PIECE):
                 source, pick = nearest(window, native_shape, shape)
                 classes, confidence = (
                     layer[source.within(strip.window)][pick] for layer in (strip.classes, strip.confidence)
@@ -150,4 +163,4 @@ class Predictor:
     def network(self) -> PriorSamDBNet:
         log.info("The network runs on %s.", describe_device(self.device, self.precision))
         keep_freed_memory()
-        return self.run.network().to(self.device)
+        return self.run.network(self.weights).to(self.device)

@@ -1,6 +1,7 @@
 """Scoring a run on whole scenes, through the path that writes maps."""
 
 import tempfile
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,15 +14,18 @@ from priorsam.model.scoring import metrics
 from priorsam.model.scoring.figures import WorstScenes, draw_confusion
 from priorsam.pipeline.errors import PriorsamError, attempt_all, raise_all
 from priorsam.pipeline.files import Location
-from priorsam.pipeline.pictures import claim_picture
+from priorsam.pipeline.outputs.output import Origin
+from priorsam.pipeline.outputs.pictures import claim_picture
 from priorsam.pipeline.progress import Progress, silent, track
-from priorsam.pipeline.scenes.ground import ground_of, overlaps
+from priorsam.pipeline.scenes.ground import require_unseen
 from priorsam.pipeline.scenes.labels import BLOCK, Labels, count_classes, open_labels, stray_labels
 from priorsam.pipeline.scenes.manifest import IGNORE, LandClass, Manifest
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import open_manifest
 from priorsam.pipeline.scenes.tiles import Tiling
+
+FIGURES = ("confusion.png", "worst.png")
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Evaluation(metrics.Scores):
     confusion: list[list[int]]
     """Rows are true classes and columns predicted ones, in the order of `classes`."""
     scenes: dict[str, float]
-    """Each scene's overall accuracy."""
+    """Each image's overall accuracy, over all its areas in the split."""
 
 
 def evaluate(
@@ -46,6 +50,7 @@ def evaluate(
     root: Location | None = None,
     options: MapOptions | None = None,
     pictures: Location | None = None,
+    overwrite: bool = False,
     progress: Progress = silent,
 ) -> Evaluation:
     """One confusion matrix over a split. The folder `pictures` gets a figure of it, and one of the worst scenes."""
@@ -54,39 +59,32 @@ def evaluate(
     if not (scenes := source.labelled(split)):
         raise PriorsamError(f"{source.label} has no {split} scenes. Choose a --split that it has.")
     classes, renumber = _match_classes(predictor.record.classes, contents, source.label)
-    figures = [Path(pictures, name) for name in ("confusion.png", "worst.png")] if pictures else []
-    for path in figures:
-        claim_picture(path)
+    origin = Origin([run, manifest], (predictor.weights.identity, [scene.fingerprint for scene in scenes]), split)
+    figures = [claim_picture(Path(pictures, name), origin, overwrite) for name in FIGURES] if pictures else []
     matched = predictor.match(scenes, progress)
     natives = [scene.native for scene in matched]
-    if split == "test":
-        seen = overlaps([ground_of(scene) for scene in natives], predictor.record.seen)
-        raise_all(
-            [
-                f"{run} has seen the ground of '{a.scene}', as its {b.split} scene '{b.scene}'. Test on other ground."
-                for a, b in seen
-            ][:1]
-        )
+    require_unseen(natives, predictor.record.seen, run)
     labels = attempt_all(
         lambda scene: _checked_labels(scene, contents), track(natives, "Reading labels", len(scenes), progress)
     )
     raise_all(stray_labels(each for pair in labels for each in pair))
 
     confusion, edges = np.zeros((len(classes),) * 2, np.int64), np.zeros((2, 2), np.int64)
-    accuracies, worst = {}, WorstScenes(classes)
+    by_scene: dict[str, np.ndarray] = defaultdict(lambda: np.zeros(2, np.int64))  # right pixels, and all
+    worst = WorstScenes(classes)
     work = zip(matched, predictor.priors(matched, progress), labels, strict=True)
     for scene, priors, (full, scored) in track(work, "Scoring scenes", len(scenes), progress):
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
             draft, _ = write_drafts(
                 predictor.strips(scene, priors, progress), scene.native.imagery.grid, classes, Path(folder)
             )
-            predicted = Raster(draft.as_posix())
+            predicted = Raster(draft.path.as_posix())
             matrix, counts = _compare(scene.native, predicted, full, scored, renumber, len(classes))
             confusion, edges = confusion + matrix, edges + counts
             if matrix.any():
-                accuracies[scene.native.name] = float(matrix.trace() / matrix.sum())
+                by_scene[scene.native.name] += matrix.trace(), matrix.sum()
                 if figures:
-                    worst.offer(accuracies[scene.native.name], scene.native, predicted, scored, renumber)
+                    worst.offer(matrix.trace() / matrix.sum(), scene.native, predicted, scored, renumber)
     if not confusion.any():
         raise PriorsamError(f"{source.label} has no labelled pixel in its {split} split. Run `priorsam data check`.")
 
@@ -101,7 +99,7 @@ def evaluate(
         tta=predictor.options.tta,
         priors=bool(predictor.record.priors) and predictor.options.use_priors,
         confusion=confusion.tolist(),
-        scenes=accuracies,
+        scenes={name: float(right / pixels) for name, (right, pixels) in by_scene.items()},
     )
 
 

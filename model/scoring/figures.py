@@ -1,12 +1,12 @@
 """The pictures of an evaluation."""
 
 from collections.abc import Sequence
-from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
 
-from priorsam.pipeline.pictures import class_palette, literal, save_figure, save_panels, scene_picture
+from priorsam.pipeline.outputs.output import Output
+from priorsam.pipeline.outputs.pictures import class_palette, literal, save_figure, save_panels, scene_picture
 from priorsam.pipeline.scenes.labels import Labels
 from priorsam.pipeline.scenes.manifest import LandClass
 from priorsam.pipeline.scenes.raster import Raster
@@ -16,7 +16,7 @@ WORST = 4
 MAX_ANNOTATED = 20  # classes
 
 
-def draw_confusion(path: Path, confusion: np.ndarray, classes: Sequence[LandClass]) -> None:
+def draw_confusion(output: Output, confusion: np.ndarray, classes: Sequence[LandClass]) -> None:
     shares, names = confusion / np.maximum(confusion.sum(1, keepdims=True), 1), [literal(land.name) for land in classes]
     side = 3 + 0.45 * min(len(classes), 40)
     figure = Figure((side, side), layout="constrained")
@@ -28,7 +28,7 @@ def draw_confusion(path: Path, confusion: np.ndarray, classes: Sequence[LandClas
         axes.text(
             column, row, f"{100 * share:.0f}", ha="center", va="center", color="white" if share > 0.5 else "black"
         )
-    save_figure(path, figure)
+    save_figure(output, figure)
 
 
 class WorstScenes:
@@ -49,5 +49,5 @@ class WorstScenes:
         ]
         self.kept = sorted([*self.kept, (accuracy, panels)], key=lambda entry: entry[0])[:WORST]
 
-    def draw(self, path: Path) -> None:
-        save_panels(path, [panel for _, panels in self.kept for panel in panels], 3, self.classes)
+    def draw(self, output: Output) -> None:
+        save_panels(output, [panel for _, panels in self.kept for panel in panels], 3, self.classes)

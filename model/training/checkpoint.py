@@ -1,11 +1,12 @@
 """All that a killed run needs to go on as if nothing had happened."""
 
-import os
+import pickle
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
 import torch
 
+from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import replacing
 
 CHECKPOINT = "checkpoint.pt"
@@ -21,21 +22,30 @@ class History:
     """The row whose weights are saved."""
     pending_losses: list[list[float]] = field(default_factory=list)
     """Each step's, since the last validation."""
+    length: int = 0
+    """The steps that the run was to take."""
+    patient_from: int = 0
+    """The row at which it was last made longer, from which patience is counted afresh."""
+    weights: list[str] = field(default_factory=list)
+    """The identities of the last two best weights. The file is written after this, so it is one of them."""
 
 
 def save_checkpoint(folder: Path, network: torch.nn.Module, optimizer: torch.optim.Optimizer, history: History) -> None:
-    with replacing(folder / CHECKPOINT) as partial, partial.open("wb") as file:
+    with replacing(folder / CHECKPOINT, durable=True) as partial, partial.open("wb") as file:
         torch.save(
             {"network": network.state_dict(), "optimizer": optimizer.state_dict(), "history": asdict(history)}, file
         )
-        file.flush()
-        os.fsync(file.fileno())  # or a power cut could leave an empty file in place of the last good one
 
 
 def load_checkpoint(folder: Path, network: torch.nn.Module, optimizer: torch.optim.Optimizer) -> History:
     if not (folder / CHECKPOINT).exists():
         return History()
-    state = torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True)
+    try:
+        state = torch.load(folder / CHECKPOINT, map_location="cpu", weights_only=True)
+    except (EOFError, RuntimeError, pickle.UnpicklingError) as error:
+        raise PriorsamError(
+            f"{folder / CHECKPOINT} is damaged. Copy it again, or start another run with --init."
+        ) from error
     network.load_state_dict(state["network"])
     optimizer.load_state_dict(state["optimizer"])
     return History(**state["history"])

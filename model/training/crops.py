@@ -1,5 +1,6 @@
 """Crops of image, label and priors, as torch datasets."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -7,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset
+from torch.utils.data import Dataset, DistributedSampler, RandomSampler, Sampler
 
-from priorsam.model.training.cells import Cell
+from priorsam.model.training.cells import Cell, Place
 from priorsam.model.training.staging import StagedScene
+from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.arrays import ScenePriors
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.tiles import Tiling, Window, pad_to
@@ -58,14 +60,24 @@ class CropReader:
 class TrainingCrops(Dataset[Crop]):
     """Random crops, flipped, turned and jittered. Crop i depends only on the seed and i, and any i may be asked for."""
 
-    def __init__(self, reader: CropReader, cells: list[Cell], excluded: list[Cell], seed: int, jitter: float) -> None:
+    def __init__(self, reader: CropReader, cells: list[Cell], excluded: set[Place], seed: int, jitter: float) -> None:
         self.reader, self.cells, self.seed, self.jitter = reader, cells, seed, jitter
-        self.excluded = {cell[:3] for cell in excluded}
+        self.excluded = excluded
         self.running = np.cumsum([cell.labelled for cell in cells])
 
     def __len__(self) -> int:
         """One epoch: as many pixels as are labelled."""
+        # A shuffling sampler would ask for the same numbers in every epoch. It shows itself only here.
+        if isinstance(sys._getframe(1).f_locals.get("self"), RandomSampler | DistributedSampler):
+            raise PriorsamError(
+                "Shuffling would give the same crops in every epoch, since crop i depends only on i. "
+                "Use DataLoader(data.training, sampler=data.training.sampler()), which gives new ones."
+            )
         return max(1, round(self.running[-1] / self.reader.size**2))
+
+    def sampler(self, epoch: int = 0) -> "EpochSampler":
+        """For a DataLoader: each pass gives the next epoch's crops, starting with `epoch`."""
+        return EpochSampler(len(self), epoch)
 
     def __iter__(self) -> Iterator[Crop]:
         return map(self.__getitem__, range(len(self)))
@@ -104,6 +116,19 @@ class TrainingCrops(Dataset[Crop]):
             for part in (gain * contrast, gain * (1 - contrast) * self.reader.mean)
         )
         return image * scale + shift
+
+
+@dataclass
+class EpochSampler(Sampler[int]):
+    size: int
+    epoch: int
+
+    def __len__(self) -> int:
+        return self.size
+
+    def __iter__(self) -> Iterator[int]:
+        first, self.epoch = self.epoch * self.size, self.epoch + 1
+        yield from range(first, first + self.size)
 
 
 class ValidationCrops(Dataset[Crop]):

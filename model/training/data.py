@@ -8,16 +8,17 @@ import numpy as np
 
 from priorsam.model.run import ImageryRecord, PriorRecord
 from priorsam.model.settings import TrainSettings
-from priorsam.model.training.cells import cells_of, hold_out, keep_fraction
+from priorsam.model.training.cells import Cell, Place, cells_of, hold_out, keep_fraction, twins_among
 from priorsam.model.training.crops import CropReader, TrainingCrops, ValidationCrops
-from priorsam.model.training.staging import stage
+from priorsam.model.training.staging import StagedScene, stage
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import Location, cache_folder, redact
 from priorsam.pipeline.priors.lookup import require_priors
 from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.bands import network_bands
+from priorsam.pipeline.scenes.fingerprint import file_hash
 from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
-from priorsam.pipeline.scenes.manifest import LandClass
+from priorsam.pipeline.scenes.manifest import LandClass, Manifest
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import open_manifest
 
@@ -32,6 +33,11 @@ class TrainingData:
     priors: PriorRecord | None
     identities: dict[str, str]
     seen: list[Ground]
+    scenes: list[Scene]
+    """Those of training, then those of validation."""
+    bands: list[list[int]]
+    manifest: Manifest
+    block_keys: tuple[str, ...]
 
 
 def load_data(
@@ -41,9 +47,13 @@ def load_data(
     *,
     root: Location | None = None,
     cache: Location | None = None,
+    block_keys: Sequence[str] = (),
     progress: Progress = silent,
 ) -> TrainingData:
-    """Training and validation crops of image, label, SGO and SGB, for `train` or for a network of your own."""
+    """Training and validation crops of image, label, SGO and SGB, for `train` or for a network of your own.
+
+    A run's `block_keys` give the blocks that it held out.
+    """
     settings = settings or TrainSettings()
     source, contents = open_manifest(manifest, root)
     training = source.labelled("train")
@@ -70,11 +80,17 @@ def load_data(
             f"{source.label} has no labelled pixel in its {'val' if cells else 'train'} split. "
             "Run `priorsam data check`."
         )
-    usable = cells
+    usable, withheld = cells, set[Place]()
+    if len(block_keys) != len(scenes):
+        is_needed = not held_out or settings.fraction < 1
+        block_keys = [file_hash(s.imagery.raster, without_overviews=True) if is_needed else "" for s in scenes]
     if not held_out:
-        usable, held_out = hold_out(cells, staged)
+        twins = twins_among([scene.imagery.grid for scene in training], grounds[: len(training)], settings.crop)
+        usable, held_out, withheld = hold_out(cells, block_keys, twins)
         log.info("No val split: %d of %d blocks of the training ground are held out.", len(held_out), len(cells))
-    usable = keep_fraction(usable, staged, settings.fraction)
+    usable = keep_fraction(usable, block_keys, settings.fraction)
+    withheld |= {cell[:3] for cell in set(cells) - set(usable)}
+    _name_absent_classes(contents.classes, staged, usable)
 
     count, total, squares = np.sum([scene.moments for scene in staged[: len(training)]], axis=0)
     mean = total / count
@@ -94,7 +110,7 @@ def load_data(
         key = f"{scene.split} {scene.name}"
         identities[key] = identities.get(key, "") + each.identity
     return TrainingData(
-        TrainingCrops(reader, usable, list(set(cells) - set(usable)), settings.seed, settings.jitter),
+        TrainingCrops(reader, usable, withheld, settings.seed, settings.jitter),
         ValidationCrops(reader, held_out),
         contents.classes,
         np.sum([scene.class_pixels for scene in staged[: len(training)]], axis=0),
@@ -102,7 +118,19 @@ def load_data(
         prior_record,
         identities,
         grounds[: len(scenes)],
+        scenes,
+        bands,
+        contents,
+        tuple(block_keys),
     )
+
+
+def _name_absent_classes(classes: Sequence[LandClass], staged: Sequence[StagedScene], cells: list[Cell]) -> None:
+    used = set(cells)
+    bits = [each.cell_classes[[(i, *cell) in used for cell in each.cells.tolist()]] for i, each in enumerate(staged)]
+    present = np.unpackbits(np.bitwise_or.reduce(np.concatenate(bits)))
+    if absent := [f"'{land.name}'" for land, found in zip(classes, present, strict=False) if not found]:
+        log.warning("No training pixel has the class %s, so the run cannot learn to map it.", " or ".join(absent))
 
 
 def _pixel_sizes(scenes: Sequence[Scene]) -> tuple[float, float, float] | None:

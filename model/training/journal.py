@@ -1,46 +1,110 @@
-"""What a run writes for people to read: metrics, curves and sample predictions."""
+"""What a run writes after a validation: the best weights, metrics, curves and sample predictions."""
 
 import csv
-from collections.abc import Callable
+import io
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 from matplotlib.figure import Figure
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.data import default_collate
-from torch.utils.tensorboard import SummaryWriter
 
-from priorsam.model.run import Run
+from priorsam.model.run import WEIGHTS, Run, Weights
+from priorsam.model.training.checkpoint import History
 from priorsam.model.training.crops import Crop, ValidationCrops
-from priorsam.pipeline.files import replacing
-from priorsam.pipeline.pictures import class_palette, object_picture, save_figure, save_panels
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import write_bytes
+from priorsam.pipeline.outputs.output import CHANGED, Origin, Output
+from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, object_picture, save_figure, save_panels
+from priorsam.pipeline.progress import log
 from priorsam.pipeline.scenes.bands import to_rgb
 
 SAMPLES = 3
 
 
-def write_journal(folder: Path, rows: list[dict[str, float]]) -> None:
-    """Written whole from the history, so a resumed run has no repeated or missing rows."""
-    with replacing(folder / "metrics.csv") as partial, partial.open("w", newline="") as file:
-        writer = csv.DictWriter(file, list(rows[0]))
-        writer.writeheader()
-        writer.writerows(rows)
+class Journal:
+    """Refuses at once to continue a run whose files hold a user's edits."""
 
-    step = int(rows[-1]["step"])
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=step) as board:
-        for name in rows[-1].keys() - {"step"}:
-            board.add_scalar(name, rows[-1][name], step)
+    def __init__(self, run: Run, history: History, overwrite: bool) -> None:
+        self.run, self.history, self.metrics = run, history, run.folder / "metrics.csv"
+        self.curves, self.samples = (
+            claim_picture(run.folder / name, Origin(), overwrite) for name in ("curves.png", "samples.png")
+        )
+        self.written = _contents(self.metrics)
+        if not overwrite and self.written not in (b"", _table(history.rows), _table(history.rows[:-1])):
+            raise _changed(self.metrics)
+        if (path := run.folder / WEIGHTS).exists():
+            identity = run.weights().identity
+            history.weights = history.weights or [identity]  # release 0.1.0 kept none
+            if identity not in history.weights and not overwrite:
+                raise _changed(path)
 
+    def write_best(self, weights: Weights, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> None:
+        write_bytes(str(self.run.folder / WEIGHTS), weights.contents, durable=True)
+        with _unless_edited():
+            _draw_samples(self.samples, self.run, crops, logits_of)
+
+    def write_metrics(self) -> None:
+        """Written whole from the history, so a resumed run has no repeated or missing rows."""
+        rows = self.history.rows
+        with _unless_edited():
+            if _contents(self.metrics) not in (b"", self.written):
+                raise _changed(self.metrics)
+            write_bytes(str(self.metrics), table := _table(rows))
+            self.written = table
+        _write_events(self.run.folder / "tensorboard", rows[-1])
+        with _unless_edited():
+            _draw_curves(self.curves, rows)
+
+
+@contextmanager
+def _unless_edited() -> Iterator[None]:
+    """A file that is edited during training stays as it is, and is no reason to stop."""
+    try:
+        yield
+    except PriorsamError as error:
+        log.warning("%s", error)
+
+
+def _changed(path: Path) -> PriorsamError:
+    return PriorsamError(f"{path} {CHANGED}, or replace it with --overwrite.")
+
+
+def _contents(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def _table(rows: list[dict[str, float]]) -> bytes:
+    text = io.StringIO()
+    csv.writer(text).writerows([*rows[:1], *(row.values() for row in rows)])
+    return text.getvalue().encode()
+
+
+def _write_events(folder: Path, row: dict[str, float]) -> None:
+    """A whole file for each validation. TensorBoard's own writer fails in a thread, and leaves half a record."""
+    values = [Summary.Value(tag=name, simple_value=value) for name, value in row.items() if name != "step"]
+    event = Event(wall_time=time.time(), step=(step := int(row["step"])), summary=Summary(value=values))
+    RecordWriter(records := io.BytesIO()).write(event.SerializeToString())
+    write_bytes(str(folder / f"events.out.tfevents.step.{step:09}"), records.getvalue())
+
+
+def _draw_curves(output: Output, rows: list[dict[str, float]]) -> None:
     figure = Figure((9, 3.5), layout="constrained")
     for axes, names in zip(figure.subplots(1, 2), (("cross_entropy", "val_loss"), ("val_miou", "val_oa")), strict=True):
         for name in names:
             axes.plot([row["step"] for row in rows], [row[name] for row in rows], marker=".", label=name)
         axes.set_xlabel("step")
         axes.legend()
-    save_figure(folder / "curves.png", figure)
+    save_figure(output, figure)
 
 
-def draw_samples(run: Run, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> None:
+def _draw_samples(output: Output, run: Run, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> None:
     labelled = np.array([cell.labelled for cell in crops.cells])
     fuller = np.flatnonzero(labelled >= np.median(labelled))
     batch = default_collate([crops[i] for i in fuller[np.unique(np.linspace(0, len(fuller) - 1, SAMPLES, dtype=int))]])
@@ -58,4 +122,4 @@ def draw_samples(run: Run, crops: ValidationCrops, logits_of: Callable[[Crop], T
             ("prediction", palette[predicted.numpy()]),
             ("truth", palette[label.numpy()]),
         ]
-    save_panels(run.folder / "samples.png", panels, 4, run.record.classes)
+    save_panels(output, panels, 4, run.record.classes)

@@ -13,13 +13,14 @@ from torch import Tensor
 from torch.utils.data import DataLoader, Dataset
 
 from priorsam.model.network.dbnet import PriorSamDBNet
-from priorsam.model.run import Run
+from priorsam.model.run import Run, Weights
 from priorsam.model.scoring.metrics import scores_from
+from priorsam.model.settings import TrainSettings
 from priorsam.model.training import losses
 from priorsam.model.training.checkpoint import History, load_checkpoint, save_checkpoint
 from priorsam.model.training.crops import Crop
 from priorsam.model.training.data import TrainingData
-from priorsam.model.training.journal import draw_samples, write_journal
+from priorsam.model.training.journal import Journal
 from priorsam.model.training.optimizer import make_optimizer, set_rate
 from priorsam.model.training.team import Team
 from priorsam.pipeline.errors import PriorsamError
@@ -46,15 +47,35 @@ class Trainer:
         self.pass_size = self.settings.batch_size // (team.size * self.settings.accumulate)
 
         self.epoch_steps = len(data.training) / self.settings.batch_size
-        self.steps = self.settings.steps or max(1, round(self.settings.epochs * self.epoch_steps))
+        self.steps = self._length(self.settings)
 
-    def fit(self, progress: Progress) -> History:
+    def _length(self, settings: TrainSettings) -> int:
+        return settings.steps or max(1, round(settings.epochs * self.epoch_steps))
+
+    def resume(self, before: TrainSettings) -> History:
+        """Load the checkpoint of a run that so far had the settings `before`."""
         history = load_checkpoint(self.run.folder, self.network, self.optimizer)
-        self._publish(history)  # in case the run died between its checkpoint and these files
+        if self.steps != (history.length or self._length(before)):
+            if self.steps <= history.step:
+                raise PriorsamError(
+                    f"{self.run.folder} has taken {history.step} steps, so it cannot end at {self.steps}. "
+                    "Give more steps or epochs, or another --out."
+                )
+            history.patient_from = max(len(history.rows) - 1, 0)
+        history.length = self.steps
+        return history
+
+    def has_ended(self, history: History) -> bool:
+        waited = len(history.rows) - max(history.best, history.patient_from)
+        return history.step >= self.steps or waited > self.settings.patience
+
+    def fit(self, history: History, journal: Journal | None, progress: Progress) -> None:
+        """Only the leader has a journal."""
+        self._publish(history, journal)  # in case the run died between its checkpoint and these files
         batches = iter(self._loader(self.data.training, self._crop_numbers(history.step)))
         validate_every, saved = max(round(self.epoch_steps), MIN_VALIDATION_STEPS), time.monotonic()
         progress("Training", history.step, self.steps)
-        while history.step < self.steps and len(history.rows) - history.best <= self.settings.patience:
+        while not self.has_ended(history):
             history.pending_losses.append(self._step(history.step, batches))
             history.step += 1
             validates = history.step % validate_every == 0 or history.step == self.steps
@@ -63,11 +84,10 @@ class Trainer:
             if self.team.leads and (validates or time.monotonic() - saved > CHECKPOINT_SECONDS):
                 save_checkpoint(self.run.folder, self.network, self.optimizer, history)
                 saved = time.monotonic()
-            self._publish(history)
+            self._publish(history, journal)
             progress("Training", history.step, self.steps)
         if history.step < self.steps:
             log.info("Stopped early: no better in %d validations.", self.settings.patience)
-        return history
 
     def _step(self, step: int, batches: Iterator[Crop]) -> list[float]:
         settings = self.settings
@@ -108,15 +128,16 @@ class Trainer:
         history.pending_losses = []
         merits = [row["val_miou"] if self.settings.select == "miou" else -row["val_loss"] for row in history.rows]
         history.best = int(np.argmax(merits))
+        if self.team.leads and history.best == len(history.rows) - 1:
+            history.weights = [*history.weights[-1:], Weights.of(self.network).identity]
 
-    def _publish(self, history: History) -> None:
+    def _publish(self, history: History, journal: Journal | None) -> None:
         """Write the files of a validation that has just happened. Doing so twice is harmless."""
-        if not (self.team.leads and history.rows and (row := history.rows[-1])["step"] == history.step):
+        if not (journal and history.rows and (row := history.rows[-1])["step"] == history.step):
             return
         if improved := history.best == len(history.rows) - 1:
-            self.run.save_weights(self.network)
-            draw_samples(self.run, self.data.validation, lambda crop: self._logits(crop.to(self.team.device)))
-        write_journal(self.run.folder, history.rows)
+            journal.write_best(Weights.of(self.network), self.data.validation, self._logits)
+        journal.write_metrics()
         figures = f"loss {row['cross_entropy']:.3f}, validation loss {row['val_loss']:.3f}, mIoU {row['val_miou']:.3f}"
         log.info("Step %d of %d: %s%s", history.step, self.steps, figures, " (best)" if improved else "")
 
@@ -142,6 +163,7 @@ class Trainer:
 
     @torch.no_grad()
     def _logits(self, crop: Crop) -> Tensor:
+        crop = crop.to(self.team.device)
         with self.autocast:
             return self.network.eval()(crop.image, crop.sgo, crop.sgb)
 

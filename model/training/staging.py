@@ -1,43 +1,43 @@
 """Copying imagery and checked labels into chunked arrays, so that a crop costs the same from any source."""
 
+import hashlib
 import math
 import shutil
+import zipfile
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-import shapely
 import zarr
 from filelock import FileLock
 
 from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.files import digest, remove
+from priorsam.pipeline.files import digest, remove, replacing, walk
 from priorsam.pipeline.progress import Progress
 from priorsam.pipeline.scenes.labels import BLOCK, Labels, open_labels, stray_labels
 from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window
+from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window, parts
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 CHUNK = 256
+SUMMARY = "summary.npz"
 NO_IMAGERY = 254  # in staged labels, which saves reading a third array
 
 
 @dataclass(frozen=True)
 class StagedScene:
     folder: Path
-    fingerprint: str  # of the imagery alone
+    identity: str  # a hash of the pixels and class numbers themselves
     image: ChunkedArray
     labels: ChunkedArray
     cells: np.ndarray  # (n, 3): the row, column and labelled pixels of each crop-sized cell that has any
+    cell_classes: np.ndarray  # the classes in each of those cells, as packed bits
     class_pixels: np.ndarray
     moments: np.ndarray  # (3, bands): count, sum and sum of squares of the valid pixels
-
-    @property
-    def identity(self) -> str:
-        return self.folder.name
 
     @property
     def shape(self) -> Shape:
@@ -48,9 +48,10 @@ class StagedScene:
         try:
             pixels, classes = self.image.read(window), self.labels.read(window)
         except DamagedChunk as error:
-            raise PriorsamError(f"The staged copy {self.folder} is damaged. Delete it and train again.") from error
-        if not self.folder.exists():  # or its missing chunks would train as ground with no imagery
-            raise PriorsamError(f"The staged copy {self.folder} was deleted. Run the command again.")
+            (self.folder / SUMMARY).unlink(missing_ok=True)
+            raise PriorsamError(
+                f"Part of the staged copy {self.folder} was deleted or damaged. Run the command again to remake it."
+            ) from error
         valid = classes != NO_IMAGERY
         return pixels, np.where(valid, classes, IGNORE), valid
 
@@ -63,11 +64,12 @@ def stage(
     cache: Path,
     progress: Progress,
 ) -> list[StagedScene]:
-    """Stage each scene with its `bands`, unless the cache has it from the same sources."""
+    """Stage each scene with its `bands`, unless the cache has all of it from the same sources."""
     labels = [open_labels(scene, manifest) for scene in scenes]
     raise_all(stray_labels(labels))
     folders = [cache / _key(*parts, manifest, cell) for parts in zip(scenes, labels, bands, strict=True)]
-    blocks = {i: scenes[i].tiles(BLOCK) for i, folder in enumerate(folders) if not folder.exists()}
+    staged = {i: whole for i, folder in enumerate(folders) if (whole := _load(folder, scenes[i]))}
+    blocks = {i: scene.tiles(BLOCK) for i, scene in enumerate(scenes) if i not in staged}
     cache.mkdir(parents=True, exist_ok=True)
     _check_space(cache, sum(_size(scenes[i], bands[i], chosen) for i, chosen in blocks.items()))
 
@@ -80,30 +82,30 @@ def stage(
 
     for i, chosen in blocks.items():
         with FileLock(folders[i].with_suffix(".lock")):  # another run may be staging the same scene
-            if not folders[i].exists():
-                partial = folders[i].with_suffix(".partial")
-                remove(str(partial))
-                _write(partial, scenes[i], labels[i], bands[i], chosen, len(manifest.classes), cell, advance)
-                partial.rename(folders[i])
+            if (whole := _load(folders[i], scenes[i])) is None:
+                remove(str(folders[i]))
+                try:
+                    _write(folders[i], scenes[i], labels[i], bands[i], chosen, len(manifest.classes), cell, advance)
+                except BaseException:
+                    remove(str(folders[i]))  # so that a full disk gets its space back
+                    raise
+            if (whole := whole or _load(folders[i], scenes[i])) is None:
+                raise PriorsamError(f"Something is deleting files in {cache}. Give another --cache.")
+            staged[i] = whole
     progress("Staging", total, total)
-    return [_load(folder, scene) for folder, scene in zip(folders, scenes, strict=True)]
+    return [staged[i] for i in range(len(scenes))]
 
 
 def _key(scene: Scene, labels: Labels, bands: Sequence[int], manifest: Manifest, cell: int) -> str:
-    area = None if scene.area is None else digest(shapely.to_wkt(scene.area.geometries, rounding_precision=2))
-    meaning = (
-        [land.model_dump_json(exclude={"scored"}) for land in manifest.classes],
-        manifest.ignore,
-        scene.label_field,
-    )
+    meaning = [land.model_dump_json(exclude={"scored"}) for land in manifest.classes], manifest.ignore
     return digest(
         [
             LAYOUT_VERSION,
-            scene.fingerprint,
-            scene.imagery.grid.shape,
+            scene.content,
             list(bands),
-            area,
+            scene.area_identity,
             labels.fingerprint,
+            scene.label_field,
             meaning,
             cell,
         ]
@@ -133,39 +135,57 @@ def _write(
     cell: int,
     advance: Callable[[], None],
 ) -> None:
-    image, label = _arrays(folder, scene, len(bands))
+    """The summary comes last, and lists what the folder must hold."""
+    image, label = _arrays(folder, scene, len(bands), blocks)
     for array in (image, label):
         zarr.create_array(array.location, **array.zarr_options())
     cells, class_pixels, moments = [], np.zeros(256, np.int64), np.zeros((3, len(bands)))
+    cell_classes, identity, stored = [], hashlib.sha256(), 0
     for window in Tiling(scene.imagery.grid.shape, BLOCK).windows(blocks):
         pixels, valid = scene.read(window, bands)
         numbers = np.where(valid, labels.read(window), NO_IMAGERY)
-        image.write(window, pixels)
-        label.write(window, numbers)
+        stored += image.write(window, pixels) + label.write(window, numbers)
+        for part in (repr(window).encode(), pixels.tobytes(), numbers.tobytes()):
+            identity.update(part)
 
         class_pixels += np.bincount(numbers.ravel(), minlength=256)
         for band, plane in enumerate(pixels):
             values = plane[valid].astype(np.float64)
             moments[:, band] += len(values), values.sum(), np.square(values).sum()
-        for part in Tiling(window.shape, cell).windows():
-            if labelled := np.count_nonzero(numbers[part.slices] < classes):
-                cells.append(((window.top + part.top) // cell, (window.left + part.left) // cell, labelled))
+        for square in parts(window, cell):
+            counts = np.bincount(numbers[square.within(window)].ravel(), minlength=classes)[:classes]
+            if counts.any():
+                cells.append((square.top // cell, square.left // cell, counts.sum()))
+                cell_classes.append(np.packbits(counts > 0))
         advance()
-    np.savez(
-        folder / "summary.npz",
-        cells=np.array(cells, np.int64).reshape(-1, 3),
-        class_pixels=class_pixels[:classes],
-        moments=moments,
+    with replacing(folder / SUMMARY) as partial:
+        np.savez(
+            partial,
+            cells=np.array(cells, np.int64).reshape(-1, 3),
+            cell_classes=np.array(cell_classes, np.uint8).reshape(-1, -(-classes // 8)),
+            class_pixels=class_pixels[:classes],
+            moments=moments,
+            identity=identity.hexdigest()[:32],
+            blocks=blocks,
+            stored=stored,
+        )
+
+
+def _load(folder: Path, scene: Scene) -> StagedScene | None:
+    """None unless every byte is there: scratch cleaners delete single files."""
+    with suppress(FileNotFoundError, EOFError, ValueError, zipfile.BadZipFile), np.load(folder / SUMMARY) as file:
+        summary = dict(file)
+        chunks = (folder / path for path in walk(str(folder)) if "/c/" in path)
+        if sum(chunk.stat().st_size for chunk in chunks) == summary.pop("stored"):
+            arrays = _arrays(folder, scene, summary["moments"].shape[1], summary.pop("blocks"))
+            return StagedScene(folder, str(summary.pop("identity")), *arrays, **summary)
+    return None
+
+
+def _arrays(folder: Path, scene: Scene, bands: int, blocks: np.ndarray) -> tuple[ChunkedArray, ChunkedArray]:
+    tiling, written = (
+        Tiling(scene.imagery.grid.shape, CHUNK),
+        blocks.repeat(BLOCK // CHUNK, 0).repeat(BLOCK // CHUNK, 1),
     )
-
-
-def _load(folder: Path, scene: Scene) -> StagedScene:
-    with np.load(folder / "summary.npz") as summary:
-        image, labels = _arrays(folder, scene, summary["moments"].shape[1])
-        return StagedScene(folder, scene.fingerprint, image, labels, **summary)
-
-
-def _arrays(folder: Path, scene: Scene, bands: int) -> tuple[ChunkedArray, ChunkedArray]:
-    tiling = Tiling(scene.imagery.grid.shape, CHUNK)
-    image = ChunkedArray(str(folder / "image"), tiling, scene.imagery.dtype.type(0), (bands,))
-    return image, ChunkedArray(str(folder / "label"), tiling, np.uint8(NO_IMAGERY))
+    image = ChunkedArray(str(folder / "image"), tiling, scene.imagery.dtype.type(0), (bands,), written)
+    return image, ChunkedArray(str(folder / "label"), tiling, np.uint8(NO_IMAGERY), written=written)

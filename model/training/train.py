@@ -11,18 +11,21 @@ import torch
 from filelock import FileLock, Timeout
 
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.run import RECORD, WEIGHTS, Run, RunRecord
-from priorsam.model.settings import TrainSettings, with_recipe
+from priorsam.model.run import RECORD, WEIGHTS, Run, RunRecord, Weights
+from priorsam.model.settings import TrainSettings, choose_settings
 from priorsam.model.training.checkpoint import CHECKPOINT
+from priorsam.model.training.continuing import block_keys, continued, require_same_settings
 from priorsam.model.training.data import TrainingData, load_data
+from priorsam.model.training.journal import Journal
 from priorsam.model.training.loop import Trainer
 from priorsam.model.training.team import join_team
 from priorsam.model.weights import check_backbone, new_network
 from priorsam.pipeline.devices import choose_device, choose_precision, describe_device, keep_freed_memory
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, absolute
+from priorsam.pipeline.files import Location, absolute, is_free, redact
 from priorsam.pipeline.priors.tile import release_sam
 from priorsam.pipeline.progress import Progress, log, silent
+from priorsam.pipeline.scenes.ground import require_unseen
 from priorsam.pipeline.settings import Device, Precision, differences, read_toml
 
 ARCHITECTURE_SETTINGS = {"backbone", "fusion", "ssp", "object_pooling", "object_edges", "width", "crop"}
@@ -48,25 +51,34 @@ def train(
     device: Device = "auto",
     precision: Precision = "auto",
     compiled: bool = False,
+    overwrite: bool = False,
     progress: Progress = silent,
     **settings: Any,
 ) -> TrainReport:
     """Train into the folder `out`, or continue the run that is there.
 
-    `settings` are the fields of `TrainSettings`, and override those in the TOML file `config`. `init` is a run whose
-    weights to start from.
+    `settings` are the fields of `TrainSettings`, and override those in the TOML file `config`. An existing run
+    supplies whatever is left out. `init` is a run whose weights to start from.
     """
-    folder, start = Path(out), Run.open(init) if init else None
+    folder = Path(out)
+    existing = _existing_run(folder)
+    # A run that failed before its first checkpoint holds nothing, so other settings may take its place.
+    resumed = existing if (folder / CHECKPOINT).exists() else None
+    if existing:
+        init = init or (None if resumed else existing.record.initial_run)
+        priors = priors or _local_store(existing.record)
+    start = Run.open(init) if init else None
+    initial = start.weights() if start else None
     inherited = start.record.settings.model_dump(include=ARCHITECTURE_SETTINGS) if start else {}
-    chosen = with_recipe(
-        inherited | (read_toml(absolute(config)) if config else {}) | settings, config or "Training settings"
-    )
+    stated = (read_toml(absolute(config)) if config else {}, config), (settings, "Training settings")
+    chosen = choose_settings(inherited, existing.record.settings if existing else None, *stated)
     if different := differences(inherited, {key: getattr(chosen, key) for key in inherited}):
         raise PriorsamError(f"{init} has {different}. Starting from a run keeps its architecture.")
-    check_backbone(chosen.backbone, chosen.pretrained and not start)
-    existing = _existing_run(folder)
-    if existing and (different := differences(existing.record.settings.model_dump(), chosen.model_dump())):
-        raise PriorsamError(f"{folder} was trained with {different}. Use those settings, or another --out.")
+    check_backbone(chosen.backbone, chosen.pretrained and not start and not resumed)
+    if resumed:
+        require_same_settings(resumed, chosen)
+    if priors and chosen.fusion == "none":
+        log.info("With --fusion none, the priors in %s are not read.", redact(priors))
 
     with join_team(choose_device(device)) as team:
         if chosen.batch_size % (passes := team.size * chosen.accumulate):
@@ -74,48 +86,73 @@ def train(
                 f"A batch of {chosen.batch_size} does not divide into {passes} passes. Change --batch-size."
             )
         progress = progress if team.leads else silent
-        data = load_data(manifest, priors, chosen, root=root, cache=cache, progress=progress)
-        run = Run(folder, _record(chosen, data, start))
-        if existing:
-            _require_same_inputs(existing, run.record)
+        keys = block_keys(resumed.record) if resumed else ()
+        data = load_data(manifest, priors, chosen, root=root, cache=cache, block_keys=keys, progress=progress)
+        if start and not resumed:
+            require_unseen(data.scenes, start.record.seen, start.folder)
+        before = resumed.record if resumed else None
+        used = choose_precision(
+            ((before and before.precision) or precision) if precision == "auto" else precision, team.device
+        )
+        record = _record(chosen, data, start, initial, used)
+        run = Run(folder, continued(resumed, record, data) if resumed else record)
 
-        with _only_writer(folder) if team.leads else nullcontext():
+        with _only_writer(folder, existing) if team.leads else nullcontext():
             release_sam()
             keep_freed_memory()
-            network = _initial_network(run.record, start, resuming=existing is not None)
-            used = choose_precision(precision, team.device)
-            if team.leads:
+            network = _initial_network(run.record, start, initial, resuming=resumed is not None)
+            trainer = Trainer(run, network, data, team, used == "bf16", compiled)
+            history = trainer.resume((before or record).settings)
+            journal = Journal(run, history, overwrite) if team.leads else None
+            if before and trainer.has_ended(history):
+                if precision != "auto" and before.precision not in (None, used):
+                    raise PriorsamError(
+                        f"{folder} was trained with the precision {before.precision}. Choose another --out."
+                    )
+            elif team.leads:
                 log.info("Training on %s.", describe_device(team.device, used))
                 run.save_record()
             try:
-                history = Trainer(run, network, data, team, used == "bf16", compiled).fit(progress)
+                trainer.fit(history, journal, progress)
             except torch.OutOfMemoryError as error:
-                raise PriorsamError("The GPU is out of memory. Raise --accumulate, or lower --batch-size.") from error
+                raise PriorsamError(
+                    "The GPU is out of memory. Run the command again with a higher --accumulate."
+                ) from error
     best = history.rows[history.best]
     return TrainReport(history.step, int(best["step"]), best["val_miou"], best["val_loss"])
 
 
 def _existing_run(folder: Path) -> Run | None:
-    if not folder.exists() or (folder.is_dir() and all(entry.name.startswith(".") for entry in folder.iterdir())):
+    if is_free(str(folder)):
         return None
     if not (folder / RECORD).exists():
         raise PriorsamError(f"{folder} exists and is not a run. Choose a new or empty folder.")
     if (folder / WEIGHTS).exists() and not (folder / CHECKPOINT).exists():
         raise PriorsamError(f"{folder} has weights but no {CHECKPOINT}, so it cannot continue. Choose another --out.")
-    # A run that failed before its first checkpoint holds nothing, so other settings may take its place.
-    return Run.open(folder) if (folder / CHECKPOINT).exists() else None
+    return Run.open(folder)
+
+
+def _local_store(record: RunRecord) -> str | None:
+    """A run from elsewhere must not make us contact the hosts that it names."""
+    return record.priors.store if record.priors and Path(record.priors.store).is_dir() else None
 
 
 @contextmanager
-def _only_writer(folder: Path) -> Iterator[None]:
+def _only_writer(folder: Path, expected: Run | None) -> Iterator[None]:
+    refusal = PriorsamError(f"Another process is training {folder}. Stop it, or choose another --out.")
     try:
         with FileLock(folder / ".lock", blocking=False):
+            now = _existing_run(folder)  # one may have come and gone while the data were staged
+            if (now and now.record) != (expected and expected.record):
+                raise refusal
             yield
     except Timeout as error:
-        raise PriorsamError(f"Another process is training {folder}. Stop it, or choose another --out.") from error
+        raise refusal from error
 
 
-def _record(settings: TrainSettings, data: TrainingData, start: Run | None) -> RunRecord:
+def _record(
+    settings: TrainSettings, data: TrainingData, start: Run | None, initial: Weights | None, precision: str
+) -> RunRecord:
     layout, bands = settings.model_dump(include=ARCHITECTURE_SETTINGS), len(data.imagery.bands)
     if start and start.record.architecture.bands != bands:
         raise PriorsamError(
@@ -128,37 +165,20 @@ def _record(settings: TrainSettings, data: TrainingData, start: Run | None) -> R
         imagery=data.imagery,
         priors=data.priors,
         data=data.identities,
-        initial_weights=start.identity if start else None,
+        initial_weights=initial.identity if initial else None,
+        initial_run=absolute(start.folder) if start else None,
+        precision=precision,
+        block_keys=data.block_keys,
         seen=(*(start.record.seen if start else ()), *data.seen),
         versions={name: version(name) for name in ("priorsam", "torch", "timm")},
     )
 
 
-def _require_same_inputs(existing: Run, new: RunRecord) -> None:
-    old, remedy = existing.record, "Choose another --out, and add --init to start from these weights."
-    if list(old.data.values()) != list(new.data.values()):
-        changed = [key for key in old.data | new.data if old.data.get(key) != new.data.get(key)] or ["their order"]
-        raise PriorsamError(
-            f"The imagery, labels or classes have changed since {existing.folder} began ({changed[0]}). {remedy}"
-        )
-
-    def origins(record: RunRecord) -> dict[str, Any]:
-        priors = {**record.priors.settings.model_dump(), "SAM weights": record.priors.weights} if record.priors else {}
-        return {
-            **priors,
-            "initial weights": record.initial_weights,
-            "scored classes": [c.name for c in record.classes if c.scored],
-        }
-
-    if different := differences(origins(old), origins(new)):
-        raise PriorsamError(f"{existing.folder} was trained with {different}. {remedy}")
-
-
-def _initial_network(record: RunRecord, start: Run | None, resuming: bool) -> PriorSamDBNet:
+def _initial_network(record: RunRecord, start: Run | None, initial: Weights | None, resuming: bool) -> PriorSamDBNet:
     torch.manual_seed(record.settings.seed)
     network = new_network(record.architecture, record.settings.pretrained and not start and not resuming)
-    if start:
-        weights, old_names = start.weights(), [land.name for land in start.record.classes]
+    if start and initial:
+        weights, old_names = initial.tensors(), [land.name for land in start.record.classes]
         # Classes that keep their name keep their row of the head. New ones start fresh.
         for name, fresh in network.decoder.head.state_dict(prefix="decoder.head.").items():
             rows = zip(record.classes, fresh, strict=True)

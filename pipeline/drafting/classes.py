@@ -69,7 +69,10 @@ def raster_classes(files: Sequence[str], progress: Progress) -> DraftClasses:
 def scene_features(scene: Scene) -> dict[str, Features]:
     """By layer."""
     location = str(scene.label)
-    return {layer: features_on(location, layer, scene.imagery) for layer in layer_names(location)}
+    return {
+        layer: features_on(location, layer, scene.imagery, scene.sharing.get(location))
+        for layer in layer_names(location)
+    }
 
 
 def vector_classes(scenes: Sequence[Scene]) -> DraftClasses:

@@ -15,15 +15,18 @@ from priorsam.pipeline.drafting.classes import DraftClasses, raster_classes, vec
 from priorsam.pipeline.drafting.pairing import distinct_parts, pair_files
 from priorsam.pipeline.drafting.splits import CUTS, Share, propose_splits
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, absolute, exists, is_folder, is_remote, redact, write_bytes
-from priorsam.pipeline.outputs import stamp
+from priorsam.pipeline.files import Location, absolute, exists, is_folder, is_remote, locked, redact, write_bytes
+from priorsam.pipeline.outputs.output import Origin, Output
+from priorsam.pipeline.outputs.vectors import write_polygons
 from priorsam.pipeline.progress import Progress, log, silent
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.source import RASTER_SUFFIXES, files_in, open_source
-from priorsam.pipeline.scenes.vectors import VECTOR_SUFFIXES, is_vector, write_polygons
+from priorsam.pipeline.scenes.source import RASTER_SUFFIXES, files_in, open_source, with_sharing
+from priorsam.pipeline.scenes.vectors import VECTOR_SUFFIXES, is_vector
 
 
-def draft_manifest(images: Location, labels: Location | None, out: Location, *, progress: Progress = silent) -> None:
+def draft_manifest(
+    images: Location, labels: Location | None, out: Location, *, overwrite: bool = False, progress: Progress = silent
+) -> None:
     """`images` is a raster or a folder. `labels` is a raster, a vector file or a folder of either.
 
     Areas of interest go into a folder beside `out`.
@@ -32,9 +35,8 @@ def draft_manifest(images: Location, labels: Location | None, out: Location, *, 
     areas = path.with_suffix(".aoi")
     if path.suffix.lower() != ".toml":
         raise PriorsamError(f"{out} must end in .toml.")
-    if taken := next(filter(Path.exists, (path, areas)), None):
-        raise PriorsamError(f"{taken} exists, and may hold your edits. Delete it, or choose another --out.")
-    scenes = _paired(open_source(images).scenes, absolute(labels) if labels else None)
+    _require_absent(path)
+    scenes = with_sharing(_paired(open_source(images).scenes, absolute(labels) if labels else None))
     labelled = [scene for scene in scenes if scene.label]
     kinds = {is_vector(str(scene.label)) for scene in labelled}
     if len(kinds) > 1:
@@ -46,12 +48,32 @@ def draft_manifest(images: Location, labels: Location | None, out: Location, *, 
     ]
     shares += [Share(scene, "predict", None) for scene in scenes if not scene.label]
 
-    entries = [_entry(share, areas, classes.label_field) for share in shares]
+    outputs = [None if share.area is None else _claim_area(share, areas, overwrite) for share in shares]
+    entries = [
+        _entry(share, area, path.parent, classes.label_field) for share, area in zip(shares, outputs, strict=True)
+    ]
     lines = [
         *_header(path.stem, classes),
         *_scene_tables(entries, distinct_parts([share.scene.image for share in shares])),
     ]
-    write_bytes(str(path), "\n".join([*lines, ""]).encode())
+    for share, output in zip(shares, outputs, strict=True):
+        if output and not output.done:
+            parts = shapely.get_parts(share.area)
+            write_polygons(output, parts[shapely.area(parts) > 0], {}, share.scene.imagery.grid)
+    with locked(path.parent):
+        _require_absent(path)
+        write_bytes(str(path), "\n".join([*lines, ""]).encode(), durable=True)
+
+
+def _require_absent(manifest: Path) -> None:
+    if manifest.exists():
+        raise PriorsamError(f"{manifest} exists, and may hold your edits. Delete it, or choose another --out.")
+
+
+def _claim_area(share: Share, areas: Path, overwrite: bool) -> Output:
+    scene = share.scene
+    origin = Origin([scene.image, str(scene.label)], (scene.fingerprint, shapely.to_wkb(share.area, hex=True)))
+    return Output(areas / share.split / f"{scene.name}.gpkg", origin, "area", overwrite=overwrite)
 
 
 def _paired(scenes: Sequence[Scene], labels: str | None) -> list[Scene]:
@@ -80,15 +102,11 @@ def _paired(scenes: Sequence[Scene], labels: str | None) -> list[Scene]:
     return [replace(scene, label=pairs.get(scene.image)) for scene in scenes if scene.image in images]
 
 
-def _entry(share: Share, areas: Path, label_field: str | None) -> dict[str, str]:
-    scene, aoi = share.scene, None
-    if share.area is not None:
-        aoi = areas / share.split / f"{scene.name}.gpkg"
-        parts = shapely.get_parts(share.area)
-        write_polygons(aoi, parts[shapely.area(parts) > 0], {}, scene.imagery.grid, stamp())
+def _entry(share: Share, area: Output | None, root: Path, label_field: str | None) -> dict[str, str]:
+    scene, aoi = share.scene, area.path if area else None
     files = {key: str(file) for key, file in (("image", scene.image), ("label", scene.label), ("aoi", aoi)) if file}
     relative = {
-        key: redact(file) if is_remote(file) else Path(os.path.relpath(file, areas.parent)).as_posix()
+        key: redact(file) if is_remote(file) else Path(os.path.relpath(file, root)).as_posix()
         for key, file in files.items()
     }
     return {"split": share.split, **relative, **({"label_field": label_field} if label_field and scene.label else {})}

@@ -43,8 +43,8 @@ def propose_splits(scenes: Sequence[Scene]) -> Iterator[Share]:
 
 
 def _overlapping_groups(scenes: Sequence[Scene]) -> list[list[Scene]]:
-    grounds, place = [ground_of(scene) for scene in scenes], {scene.name: i for i, scene in enumerate(scenes)}
-    pairs = np.array([(place[a.scene], place[b.scene]) for a, b in overlaps(grounds, grounds)], int).reshape(-1, 2)
+    grounds = [ground_of(scene) for scene in scenes]
+    pairs = np.array(overlaps(grounds, grounds), int).reshape(-1, 2)
     _, numbers = connected_components(
         coo_array((np.ones(len(pairs)), tuple(pairs.T)), shape=(len(scenes),) * 2), directed=False
     )

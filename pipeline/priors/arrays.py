@@ -7,7 +7,7 @@ import numpy as np
 from priorsam.pipeline import files
 from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.priors.store import ARRAYS, SceneRecord
+from priorsam.pipeline.priors.store import ARRAYS, SceneRecord, read_record
 from priorsam.pipeline.scenes.tiles import Window
 
 MISSING: dict[str, np.unsignedinteger] = {"sgo": np.uint16(65535), "sgb": np.uint8(255)}
@@ -15,6 +15,10 @@ MISSING: dict[str, np.unsignedinteger] = {"sgo": np.uint16(65535), "sgb": np.uin
 
 MAX_WINDOW_OBJECTS = 1024
 """Ids in a window are below this. A fixed bound keeps tensor shapes static."""
+
+
+class BuildStopped(PriorsamError):
+    """A failure that every other tile would share."""
 
 
 def create_arrays(store: str, record: SceneRecord) -> None:
@@ -47,10 +51,12 @@ def create_arrays(store: str, record: SceneRecord) -> None:
 class ScenePriors:
     """Reads and writes one scene's SGO and SGB. Opens nothing until used, so it can be sent to another process."""
 
-    def __init__(self, store: str, record: SceneRecord) -> None:
+    def __init__(self, store: str, record: SceneRecord, done: np.ndarray | None = None) -> None:
         self.store, self.name, self.tiling = store, record.name, record.tiling
+        self.edition, self.precision = record.edition, record.precision
         self.layers = {
-            name: ChunkedArray(f"{store}/{record.name}/{name}", self.tiling, fill) for name, fill in MISSING.items()
+            name: ChunkedArray(f"{store}/{record.name}/{name}", self.tiling, fill, written=done)
+            for name, fill in MISSING.items()
         }
 
     def has_tile(self, row: int, column: int) -> bool:
@@ -61,19 +67,37 @@ class ScenePriors:
             files.remove(layer.chunk(row, column))
 
     def write(self, window: Window, sgo: np.ndarray, sgb: np.ndarray) -> None:
+        self.require_current()
         self.layers["sgo"].write(window, sgo)
         self.layers["sgb"].write(window, sgb)
+        try:
+            self.require_current()
+        except BuildStopped:
+            for tile, _ in self.tiling.under(window):
+                self.discard(*tile)
+            raise
+
+    def require_current(self) -> None:
+        """Asked after each read and write, so no lock has to be held for hours."""
+        if (record := read_record(self.store, self.name)) is None or record.edition != self.edition:
+            raise BuildStopped(
+                f"Another command rebuilt or deleted '{self.name}' in {files.redact(self.store)} while it was in use. "
+                "Run this one again."
+            )
 
     def read_layer(self, name: str, window: Window) -> np.ndarray:
         """As stored, fill values included."""
         try:
-            return self.layers[name].read(window)
+            values = self.layers[name].read(window)
         except DamagedChunk as error:
+            self.require_current()
             store = files.redact(self.store)
             raise PriorsamError(
-                f"{store} has a damaged chunk in '{self.name}'. "
+                f"{store} has a damaged or missing chunk in '{self.name}'. "
                 "Run `priorsam priors status --verify` on it, then build again."
             ) from error
+        self.require_current()
+        return values
 
     def read_ids(self, window: Window) -> np.ndarray:
         """Objects numbered from 1 within the window, so that those of different tiles differ."""

@@ -1,20 +1,20 @@
 """Filling a store: plan, record the scenes, then run each missing tile."""
 
-import errno
 import queue
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, redact
-from priorsam.pipeline.priors.arrays import ScenePriors, create_arrays
+from priorsam.pipeline.files import Location, absolute, digest, full_disk, locked, redact
+from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors, create_arrays
 from priorsam.pipeline.priors.plan import Plan, ScenePlan, plan_priors
 from priorsam.pipeline.priors.settings import PriorSettings
-from priorsam.pipeline.priors.store import PriorStore
-from priorsam.pipeline.priors.tile import BuildStopped, SamSegmenter, SceneJob, Segmenter
+from priorsam.pipeline.priors.store import PriorStore, SceneRecord
+from priorsam.pipeline.priors.tile import SamSegmenter, SceneJob, Segmenter
 from priorsam.pipeline.priors.workers import Pool, Workers, open_pool
 from priorsam.pipeline.progress import Progress, log, silent
 from priorsam.pipeline.scenes.memory import scene_of_array
@@ -37,7 +37,7 @@ class BuildOptions:
     shard: tuple[int, int] = (0, 1)
     """(i, n): build every nth tile from the ith, so that n jobs share a store with no scheduler."""
     overwrite: bool = False
-    """Rebuild scenes whose imagery has changed."""
+    """Rebuild scenes whose imagery has changed, or that were built in another precision than the one asked for."""
     dry_run: bool = False
     segmenter: Segmenter | None = None
     """Stands in for SAM."""
@@ -74,37 +74,102 @@ def build_priors(
 ) -> BuildReport:
     """Build the priors that the store `out` lacks for a raster, a folder or a manifest.
 
-    `settings` are the fields of `PriorSettings`, and override the manifest's `[priors]`.
+    `settings` are the fields of `PriorSettings`. They override the manifest's `[priors]`, and an existing store
+    supplies the rest.
     """
-    opened = open_source(source, root)
-    defaults = opened.manifest.priors if opened.manifest else {}
-    PriorSettings.parse(defaults, f"{opened.label} [priors]")
-    chosen = PriorSettings.parse(defaults | settings, "Prior settings")
-    return build_scenes(opened.scenes, out, chosen, options or BuildOptions(), progress)
+    opened, existing = open_source(source, root), PriorStore.find(out)
+    stated = opened.manifest.priors if opened.manifest else {}
+    PriorSettings.parse(stated, f"{opened.label} [priors]")
+    overrode = {key: value for key, value in stated.items() if key in settings}
+    if existing:
+        # A key that a flag overrode when the store began stays overridden, until the manifest changes it.
+        stated = {key: value for key, value in stated.items() if existing.notes.get("overrode", {}).get(key) != value}
+        stated = existing.settings.model_dump() | stated
+    chosen = PriorSettings.parse(stated | settings, "Prior settings")
+    return build_scenes(opened.scenes, out, chosen, options or BuildOptions(), progress, overrode=overrode)
 
 
 def build_scenes(
-    scenes: Sequence[Scene], out: Location, settings: PriorSettings, options: BuildOptions, progress: Progress = silent
+    scenes: Sequence[Scene],
+    out: Location,
+    settings: PriorSettings,
+    options: BuildOptions,
+    progress: Progress = silent,
+    *,
+    overrode: Mapping[str, Any] = {},
+    rename: bool = False,
 ) -> BuildReport:
-    store = PriorStore(out, settings, options.engine.identity(settings))
+    """With `rename`, a scene whose name is taken by other pixels gets another name, and displaces nothing."""
+    asked = None if options.precision == "auto" else options.precision
+    existing = PriorStore.find(out)
+    options, weights = _continuing(existing, settings, options)
+    checkpoint = {"checkpoint": absolute(options.checkpoint)} if options.checkpoint else {}
+    store = PriorStore(out, settings, weights, {"overrode": dict(overrode), **checkpoint})
     _exists_compatibly(store)
-    plan = plan_priors(scenes, store, progress)
+
+    def make_plan() -> Plan:
+        plan = plan_priors([_unique(s, store) for s in scenes] if rename else scenes, store, progress, asked)
+        _refuse_stale(plan, store, options, asked)
+        return plan
+
+    plan = make_plan()
+    total = sum(1 for _ in _tiles(plan, options.shard))
+    if total and options.engine.identity(settings) != weights:
+        raise PriorsamError(f"{store.label} was built with other SAM weights. Give those with --checkpoint.")
+    if options.dry_run:
+        return BuildReport(settings, plan.tiles_total, total)
+    if existing is None or plan.stale or _unrecorded(plan, store):
+        with locked(store.location):
+            if _as_planned(now := store.afresh()) != _as_planned(store):  # another job began while this one planned
+                store = now
+                plan = make_plan()
+                total = sum(1 for _ in _tiles(plan, options.shard))
+            _record(plan, store)
+    for scene in plan.scenes:
+        if not scene.needed.any():
+            where = "" if scene.record.whole else " in its area of interest"
+            log.info("%s has no imagery%s.", scene.record.source, where)
+            if not store.has_arrays(scene.record):
+                create_arrays(store.location, scene.record)
+    if total:
+        for bands in dict.fromkeys(scene.record.bands for scene in plan.scenes):
+            log.info("SAM sees bands %d, %d, %d as red, green, blue.", *bands)
+        with open_pool(options.workers, options.device) as pool:
+            _run(_tasks(plan, store, options), total, pool, store, progress)
+    return BuildReport(settings, plan.tiles_total, total)
+
+
+def _continuing(store: PriorStore | None, settings: PriorSettings, options: BuildOptions) -> tuple[BuildOptions, str]:
+    """The options with what a store supplies, and the identity of the weights."""
+    if store and options.precision == "auto" and store.precisions == {"fp32"}:
+        options = replace(options, precision="fp32")
+    if store is None or options.checkpoint or options.segmenter or store.settings.model != settings.model:
+        return options, options.engine.identity(settings)
+    return with_checkpoint_of(store, options), store.weights
+
+
+def with_checkpoint_of(store: PriorStore, options: BuildOptions) -> BuildOptions:
+    checkpoint = store.notes.get("checkpoint", "")
+    return replace(options, checkpoint=checkpoint) if Path(checkpoint).is_file() else options
+
+
+def _unique(scene: Scene, store: PriorStore) -> Scene:
+    """Every year's flight is called ortho.tif."""
+    if scene.name not in store.scenes or store.lookup(scene):
+        return scene
+    return replace(scene, name=f"{scene.name}-{digest(scene.content)[:8]}")
+
+
+def _refuse_stale(plan: Plan, store: PriorStore, options: BuildOptions, precision: str | None) -> None:
     if plan.stale and (not options.overwrite or options.shard[1] > 1):
-        more = f" and {len(plan.stale) - 1} more" if plan.stale[1:] else ""
+        first, more = plan.stale[0], f" and {len(plan.stale) - 1} more" if plan.stale[1:] else ""
+        cause = "from other pixels or another resolution"
+        if precision and first.precision not in (None, precision):
+            cause = f"in the precision {first.precision}, not {precision}"
         alone = " Shards cannot do that, so first start one build without --shard." if options.shard[1] > 1 else ""
         raise PriorsamError(
-            f"{store.label} holds '{plan.stale[0].name}'{more} from other pixels or another resolution. "
-            f"--overwrite rebuilds only what changed.{alone}"
+            f"{store.label} holds '{first.name}'{more} {cause}. `priors build --overwrite` rebuilds only those.{alone}"
         )
-    total = sum(1 for _ in _tiles(plan, options.shard))
-    if not options.dry_run:
-        _record(plan, store)
-        if total:
-            for bands in dict.fromkeys(scene.record.bands for scene in plan.scenes):
-                log.info("SAM sees bands %d, %d, %d as red, green, blue.", *bands)
-            with open_pool(options.workers, options.device) as pool:
-                _run(_tasks(plan, store, options), total, pool, store, progress)
-    return BuildReport(settings, plan.tiles_total, total)
 
 
 def _exists_compatibly(store: PriorStore) -> bool:
@@ -113,20 +178,21 @@ def _exists_compatibly(store: PriorStore) -> bool:
     return existing is not None
 
 
+def _as_planned(store: PriorStore) -> dict[str, object]:
+    return {name: (record.edition, record.tiles, record.whole) for name, record in store.scenes.items()}
+
+
+def _unrecorded(plan: Plan, store: PriorStore) -> list[SceneRecord]:
+    return [scene.record for scene in plan.scenes if scene.record != store.scenes.get(scene.record.name)]
+
+
 def _record(plan: Plan, store: PriorStore) -> None:
-    if not _exists_compatibly(store):  # asked again, since another job may have begun while this one planned
-        store.create()
+    if _exists_compatibly(store):
+        store.notes = PriorStore.open(store.location).notes
+    store.create()  # of an older store, only the version changes
     for record in plan.stale:
         store.clear(record)
-    changed = [scene.record for scene in plan.scenes if scene.record != store.scenes.get(scene.record.name)]
-    store.register(changed)
-    for scene in plan.scenes:
-        if not scene.needed.any():
-            log.info(
-                "%s has no imagery%s.", scene.record.source, "" if scene.record.whole else " in its area of interest"
-            )
-            if not store.has_arrays(scene.record):
-                create_arrays(store.location, scene.record)
+    store.register(_unrecorded(plan, store))
 
 
 def _tiles(plan: Plan, shard: tuple[int, int]) -> Iterator[tuple[ScenePlan, int, int]]:
@@ -150,11 +216,13 @@ def _tasks(plan: Plan, store: PriorStore, options: BuildOptions) -> Iterator[_Ta
     job = None
     for scene, row, column in _tiles(plan, options.shard):
         record = scene.record
-        if job is None or job.imagery is not scene.imagery:
+        if job is None or job.priors.name != record.name:
             if not store.has_arrays(record):
                 create_arrays(store.location, record)
             priors = ScenePriors(store.location, record)
-            job = SceneJob(scene.imagery, priors, record.bands, record.stretch, store.settings, options.engine)
+            job = SceneJob(
+                scene.scenes[0].imagery, priors, record.bands, record.stretch, store.settings, options.engine
+            )
         yield _Task(scene, job, row, column)
 
 
@@ -184,7 +252,7 @@ def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, prog
         try:
             engine = pool.outcome(future)
         except Exception as error:
-            if isinstance(error, BuildStopped) or getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
+            if isinstance(error, BuildStopped) or full_disk(error):
                 raise
             if task.attempts < ATTEMPTS:
                 start(task)
@@ -204,7 +272,7 @@ def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, prog
             done += 1
             if engine and record.device is None and record.name not in noted:
                 noted.add(record.name)
-                store.save(replace(record, device=engine[0], precision=engine[1]))
+                store.note_engine(record, *engine)
         progress("Building priors", done + failed, total)
     if failed:
         raise PriorsamError(

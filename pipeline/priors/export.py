@@ -8,59 +8,64 @@ import shapely
 
 from priorsam.pipeline.errors import raise_all
 from priorsam.pipeline.files import Location
-from priorsam.pipeline.outputs import claim_all, create_draft, publish, scratch_folder, stamp
-from priorsam.pipeline.polygons import area_field, trace
+from priorsam.pipeline.outputs.output import Origin, Output, require_distinct
+from priorsam.pipeline.outputs.polygons import area_field, trace
+from priorsam.pipeline.outputs.rasters import Draft, scratch_folder
+from priorsam.pipeline.outputs.vectors import write_polygons
 from priorsam.pipeline.priors.arrays import MISSING, ScenePriors
 from priorsam.pipeline.priors.seams import edge_of, joined_numbers, seam_pairs
 from priorsam.pipeline.priors.store import PriorStore, SceneRecord
 from priorsam.pipeline.progress import Progress, silent, track
 from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.tiles import Window
-from priorsam.pipeline.scenes.vectors import write_polygons
 
 NO_TILE = -1
+ENDINGS = ("sgo.tif", "sgb.tif", "objects.gpkg")
 
 
-def export_priors(store: Location, out: Location, *, vector: bool = False, progress: Progress = silent) -> list[Path]:
+def export_priors(
+    store: Location, out: Location, *, vector: bool = False, overwrite: bool = False, progress: Progress = silent
+) -> list[Path]:
     """Write NAME.sgo.tif, NAME.sgb.tif and with `vector` NAME.objects.gpkg for each scene. Returns the files."""
     opened = PriorStore.open(store)
     unfinished = [name for name, record in opened.scenes.items() if (record.needed & ~opened.done(record)).any()]
     raise_all(
         [f"{opened.label} lacks tiles of '{name}'. Run its `priorsam priors build` again." for name in unfinished[:1]]
     )
-    written, todo = [], []
+    claimed = []
     for name, record in opened.scenes.items():
-        paths = [Path(out, f"{name}.{ending}") for ending in ("sgo.tif", "sgb.tif", "objects.gpkg")[: 2 + vector]]
-        made_from = stamp(opened.settings, opened.weights, record.fingerprint, record.shape, record.tiles)
-        if not claim_all(paths, made_from):
-            todo.append((record, paths, made_from))
-        written += paths
-    for record, paths, made_from in track(todo, "Exporting scenes", len(todo), progress):
-        _export_scene(ScenePriors(opened.location, record), record, paths, made_from, progress)
-    return written
+        made_with = opened.settings, opened.weights, record.shape, record.tiles, record.device, record.precision
+        origins = {ending: Origin([record.source], record.fingerprint, ending) for ending in ENDINGS[: 2 + vector]}
+        outputs = [Output(Path(out, f"{name}.{end}"), origins[end], made_with, overwrite=overwrite) for end in origins]
+        claimed.append((record, outputs))
+    paths = [output.path for _, outputs in claimed for output in outputs]
+    require_distinct(paths)
+    todo = [(record, outputs) for record, outputs in claimed if not all(output.done for output in outputs)]
+    for record, outputs in track(todo, "Exporting scenes", len(todo), progress):
+        _export_scene(ScenePriors(opened.location, record, record.needed), record, outputs, progress)
+    return paths
 
 
-def _export_scene(
-    priors: ScenePriors, record: SceneRecord, paths: list[Path], made_from: str, progress: Progress
-) -> None:
+def _export_scene(priors: ScenePriors, record: SceneRecord, outputs: list[Output], progress: Progress) -> None:
     grid, tiles = Grid.from_json(record.grid), int(record.needed.sum())
     numbers = _join(track(_parts(priors, record), "Joining objects", tiles, progress))
-    with scratch_folder(paths[0].parent) as scratch:
-        drafts = scratch / "sgo.tif", scratch / "sgb.tif"
+    with scratch_folder(outputs[0].path.parent) as scratch:
         with (
-            create_draft(drafts[0], grid, "int32", NO_TILE) as sgo,
-            create_draft(drafts[1], grid, "uint8", int(MISSING["sgb"])) as sgb,
+            Draft(scratch / "sgo.tif", grid, "int32", NO_TILE, outputs[0]) as sgo,
+            Draft(scratch / "sgb.tif", grid, "uint8", int(MISSING["sgb"]), outputs[1]) as sgb,
         ):
             for window, ids in track(_parts(priors, record), "Writing tiles", tiles, progress):
-                sgo.write(numbers[ids], 1, window=window.ranges)
-                sgb.write(priors.read_layer("sgb", window), 1, window=window.ranges)
-        for path in paths[2:]:
-            shapes, ids = trace(drafts[0])
+                sgo.write(window, numbers[ids])
+                sgb.write(window, priors.read_layer("sgb", window))
+        for output in (output for output in outputs[2:] if not output.done):
+            regions = trace(Raster(sgo.path.as_posix()))
+            shapes, ids = regions.shapes, regions.values
             order = np.argsort(ids, kind="stable")[np.count_nonzero(ids == 0) :]
             objects = shapely.multipolygons(shapes[order], indices=ids[order] - 1) if len(order) else shapes[order]
-            write_polygons(path, objects, {"id": np.unique(ids[order]), **area_field(objects, grid)}, grid, made_from)
-        for draft, path in zip(drafts, paths, strict=False):
-            publish(draft, path, made_from, overviews="nearest")
+            write_polygons(output, objects, {"id": np.unique(ids[order]), **area_field(objects, grid)}, grid)
+        for draft in (sgo, sgb):
+            draft.publish(overviews="nearest")
 
 
 def _parts(priors: ScenePriors, record: SceneRecord) -> Iterator[tuple[Window, np.ndarray]]:

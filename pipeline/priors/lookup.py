@@ -10,7 +10,6 @@ from priorsam.pipeline.priors.plan import plan_priors
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.priors.store import PriorStore
 from priorsam.pipeline.progress import Progress, silent
-from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import Source
 
@@ -19,12 +18,12 @@ def finished_priors(
     scenes: Sequence[Scene], store: PriorStore, progress: Progress = silent
 ) -> list[ScenePriors | None]:
     """Each scene's priors, or None where a tile that it needs is missing."""
-    plan = plan_priors(scenes, store, progress)
-    whole = {(p.record.fingerprint, p.record.shape) for p in plan.scenes if not p.missing.any()}
-    keys = [scene.content for scene in scenes]
-    return [
-        ScenePriors(store.location, record) if key in whole and (record := store.lookup(*key)) else None for key in keys
-    ]
+    whole = {
+        plan.scenes[0].content: ScenePriors(store.location, plan.record, store.done(plan.record))
+        for plan in plan_priors(scenes, store, progress).scenes
+        if store.lookup(plan.scenes[0]) and not plan.missing.any()
+    }
+    return [whole.get(scene.content) for scene in scenes]
 
 
 def require_priors(
@@ -50,13 +49,10 @@ def _build_command(source: Source, location: Location, store: PriorStore | None)
     words = ["priorsam", "priors", "build", source.label, "--out", redact(location)]
     words += ["--root", redact(source.root)] if source.root else []
     if store is not None:
-        defaults = PriorSettings.parse(source.manifest.priors if source.manifest else {}, source.label)
+        stated = source.manifest.priors if source.manifest else {}
+        differing = PriorSettings.parse(stated, source.label).model_dump(include=set(stated))
         for name, value in store.settings:
-            if value != getattr(defaults, name):
-                words += [
-                    f"--{name.replace('_', '-')}",
-                    ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
-                ]
-        if store.weights != RELEASES[store.settings.model].identity:
-            words += ["--checkpoint", "THE_SAME_WEIGHTS"]
+            if differing.get(name, value) != value and value is not None:
+                text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)
+                words += [f"--{name.replace('_', '-')}", text]
     return shlex.join(words)

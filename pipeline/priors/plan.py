@@ -7,17 +7,17 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from priorsam.pipeline.errors import attempt_all
+from priorsam.pipeline.files import digest
 from priorsam.pipeline.priors.store import PriorStore, SceneRecord, pack_tiles
 from priorsam.pipeline.progress import Progress, silent, track
 from priorsam.pipeline.scenes.bands import sam_bands, scene_stretch
-from priorsam.pipeline.scenes.imagery import Imagery
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Shape
 
 
 @dataclass(frozen=True)
 class ScenePlan:
-    imagery: Imagery
+    scenes: list[Scene]  # which all have the same pixels
     record: SceneRecord
     needed: np.ndarray  # by these scenes. The record may need more, for other areas of interest
     missing: np.ndarray
@@ -26,7 +26,7 @@ class ScenePlan:
 @dataclass(frozen=True)
 class Plan:
     scenes: list[ScenePlan]
-    stale: list[SceneRecord]  # hold other pixels under a name that is needed
+    stale: list[SceneRecord]  # hold other pixels, or another precision, under a name that is needed
 
     @property
     def tiles_total(self) -> int:
@@ -37,30 +37,33 @@ class Plan:
         return sum(int(scene.missing.sum()) for scene in self.scenes)
 
 
-def plan_priors(scenes: Sequence[Scene], store: PriorStore, progress: Progress = silent) -> Plan:
-    """Reads, and writes nothing. Scenes with the same pixels share one record."""
+def plan_priors(
+    scenes: Sequence[Scene], store: PriorStore, progress: Progress = silent, precision: str | None = None
+) -> Plan:
+    """Reads, and writes nothing. Scenes with the same pixels share one record. `precision` is one asked for."""
     groups: dict[tuple[str, Shape], list[Scene]] = defaultdict(list)
 
     def add(scene: Scene) -> None:
-        if store.lookup(*scene.content) is None:
+        if store.lookup(scene) is None:
             scene.imagery.raster.check_whole()
             sam_bands(scene.imagery, store.settings.bands)
         groups[scene.content].append(scene)
 
     attempt_all(add, track(scenes, "Reading scenes", len(scenes), progress))
 
-    records = {key: store.lookup(*key) for key in groups}
-    stale: dict[str, SceneRecord] = {}
+    records = {key: store.lookup(group[0]) for key, group in groups.items()}
+    stale = {r.name: r for r in records.values() if r and precision and r.precision not in (None, precision)}
+    records = {key: None if record and record.name in stale else record for key, record in records.items()}
     # Clearing a name can orphan a renamed copy of its old image, which then needs its own name in turn.
     while names := {groups[key][0].name for key in groups if not records[key]} & (store.scenes.keys() - stale):
         stale |= {name: store.scenes[name] for name in sorted(names)}
         records = {key: None if record and record.name in stale else record for key, record in records.items()}
 
     planned = track(groups, "Finding tiles", len(groups), progress)
-    return Plan([_plan_scene(groups[key], records[key], store) for key in planned], list(stale.values()))
+    return Plan([_plan_scene(groups[key], records[key], store, precision) for key in planned], list(stale.values()))
 
 
-def _plan_scene(scenes: list[Scene], stored: SceneRecord | None, store: PriorStore) -> ScenePlan:
+def _plan_scene(scenes: list[Scene], stored: SceneRecord | None, store: PriorStore, precision: str | None) -> ScenePlan:
     imagery, tile = scenes[0].imagery, store.settings.tile
     whole = any(scene.area is None for scene in scenes)
     if stored and stored.whole and whole:
@@ -69,7 +72,7 @@ def _plan_scene(scenes: list[Scene], stored: SceneRecord | None, store: PriorSto
         needed = np.any([scene.tiles(tile, stored.needed if stored else None) for scene in scenes], axis=0)
     if stored:
         record = replace(stored, tiles=pack_tiles(needed | stored.needed), whole=stored.whole or whole)
-        return ScenePlan(imagery, record, needed, needed & ~store.done(stored))
+        return ScenePlan(scenes, record, needed, needed & ~store.done(stored))
 
     bands = sam_bands(imagery, store.settings.bands)
     record = SceneRecord(
@@ -83,5 +86,7 @@ def _plan_scene(scenes: list[Scene], stored: SceneRecord | None, store: PriorSto
         tile=tile,
         tiles=pack_tiles(needed),
         whole=whole,
+        precision=precision,
+        edition=digest([scenes[0].content, precision]),
     )
-    return ScenePlan(imagery, record, needed, needed)
+    return ScenePlan(scenes, record, needed, needed)

@@ -1,10 +1,15 @@
 """A picture of a scene's priors."""
 
-from pathlib import Path
-
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location
-from priorsam.pipeline.pictures import boundary_picture, busiest_view, claim_picture, object_picture, save_panels
+from priorsam.pipeline.outputs.output import Origin
+from priorsam.pipeline.outputs.pictures import (
+    boundary_picture,
+    busiest_view,
+    claim_picture,
+    object_picture,
+    save_panels,
+)
 from priorsam.pipeline.priors.arrays import ScenePriors
 from priorsam.pipeline.priors.store import PriorStore
 from priorsam.pipeline.progress import log
@@ -12,9 +17,9 @@ from priorsam.pipeline.scenes.bands import to_rgb
 from priorsam.pipeline.scenes.scene import Scene
 
 
-def preview_priors(store: Location, out: Location, *, scene: str | None = None) -> None:
+def preview_priors(store: Location, out: Location, *, scene: str | None = None, overwrite: bool = False) -> None:
     """Draw image, SGO and SGB at full resolution. Of a large scene, the 1024 px with the most finished tiles."""
-    claim_picture(Path(out))
+    picture = claim_picture(out, Origin([store], part="preview"), overwrite)
     opened = PriorStore.open(store)
     if scene is not None and scene not in opened.scenes:
         raise PriorsamError(f"{opened.label} has no scene '{scene}'. `priorsam priors status` lists its scenes.")
@@ -27,9 +32,9 @@ def preview_priors(store: Location, out: Location, *, scene: str | None = None) 
     panels = [(f"SGO: {ids.max()} objects", object_picture(ids)), ("SGB", boundary_picture(edges))]
     source = Scene(record.name, record.source, resolution=record.resolution)
     try:
-        if source.fingerprint != record.fingerprint:
+        if not source.known_as([record.fingerprint]):
             raise PriorsamError(f"{record.source} has changed since the build.")
         panels.insert(0, (record.name, to_rgb(*source.read(window, record.bands), record.stretch)))
     except PriorsamError as error:
         log.info("The imagery is left out: %s", error)
-    save_panels(Path(out), panels, len(panels))
+    save_panels(picture, panels, len(panels))

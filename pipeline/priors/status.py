@@ -7,7 +7,7 @@ import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location
-from priorsam.pipeline.priors.arrays import ScenePriors
+from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors
 from priorsam.pipeline.priors.store import PriorStore, SceneRecord
 from priorsam.pipeline.progress import Progress, silent
 
@@ -68,6 +68,8 @@ def _read_tile(
         areas = np.bincount(priors.read_layer("sgo", window).ravel())
         if verify:
             priors.read_layer("sgb", window)
+    except BuildStopped:
+        raise
     except PriorsamError:
         if verify:
             priors.discard(row, column)

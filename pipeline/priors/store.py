@@ -1,4 +1,4 @@
-"""The prior store: a Zarr group per scene, one chunk per tile. docs/store.md gives the format.
+"""The prior store: a Zarr group per scene, one chunk per tile. docs/priors.md gives the format.
 
 A tile is done when both its chunks exist. Nothing else records progress, and every write is atomic and can be repeated.
 """
@@ -9,10 +9,11 @@ import re
 import zlib
 from array import array
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import PurePosixPath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -22,7 +23,10 @@ from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.scenes.tiles import Shape, Tiling
 from priorsam.pipeline.settings import differences
 
-FORMAT_VERSION = 1
+if TYPE_CHECKING:
+    from priorsam.pipeline.scenes.scene import Scene
+
+FORMAT_VERSION = 2
 LAYERS = ("sgo", "sgb")
 ARRAYS = ("x", "y", "spatial_ref", *LAYERS)
 _CHUNK = re.compile(r"(.+/sg[ob])/c/(\d+)/(\d+)")
@@ -44,6 +48,7 @@ class SceneRecord:
     whole: bool  # whether `tiles` is every tile with imagery, and not just those in an area of interest
     device: str | None = None
     precision: str | None = None
+    edition: str | None = None  # changes when the scene is rebuilt, which those who are reading it must notice
 
     @property
     def shape(self) -> Shape:
@@ -67,9 +72,13 @@ def pack_tiles(tiles: np.ndarray) -> str:
 class PriorStore:
     """A view of a store, as it was when first asked about its scenes."""
 
-    def __init__(self, location: files.Location, settings: PriorSettings, weights: str) -> None:
+    def __init__(
+        self, location: files.Location, settings: PriorSettings, weights: str, notes: Mapping[str, Any] = {}
+    ) -> None:
         self.location, self.label = files.absolute(location), files.redact(location)
         self.settings, self.weights = settings, weights
+        self.notes = dict(notes)
+        """For a later build with no flags: the `checkpoint`, and the manifest keys that flags `overrode`."""
 
     @classmethod
     def open(cls, location: files.Location) -> "PriorStore":
@@ -84,7 +93,7 @@ class PriorStore:
         """The store at a location, or None if the place is free for one."""
         root, label = files.absolute(location), files.redact(location)
         metadata = f"{root}/zarr.json"
-        if not files.exists(metadata) and _is_free(root):
+        if not files.exists(metadata) and files.is_free(root):
             return None
         # Asked again, since what made the folder not free may be another job that has just begun the store.
         header = _attributes(root) if files.exists(metadata) else None
@@ -92,7 +101,7 @@ class PriorStore:
             raise PriorsamError(f"{label} exists and is not a prior store. Choose a new or empty folder.")
         if header["version"] > FORMAT_VERSION:
             raise PriorsamError(f"{label} has format {header['version']}, from a newer priorsam. Upgrade priorsam.")
-        return cls(location, PriorSettings.parse(header["settings"], label), header["weights"])
+        return cls(location, PriorSettings.parse(header["settings"], label), header["weights"], header.get("notes", {}))
 
     def require(self, settings: PriorSettings, weights: str, remedy: str) -> None:
         ours, theirs = (
@@ -106,13 +115,21 @@ class PriorStore:
         scenes: dict[str, SceneRecord] = {}
         for name in sorted(self._listing[0]):
             parent, _, last = name.rpartition("/")
-            if not (last in ARRAYS and parent in scenes) and (values := _attributes(f"{self.location}/{name}")):
-                scenes[name] = SceneRecord(**{**values, "name": name, "bands": tuple(values["bands"])})
+            if not (last in ARRAYS and parent in scenes) and (record := read_record(self.location, name)):
+                scenes[name] = record
         return scenes
 
-    def lookup(self, fingerprint: str, shape: Shape) -> SceneRecord | None:
-        """The scene with these pixels, under whatever name."""
-        return self._by_content.get((fingerprint, shape))
+    def lookup(self, scene: "Scene") -> SceneRecord | None:
+        """The record of these pixels, under whatever name."""
+        records = self._by_content.get(scene.imagery.grid.shape, {})
+        return records.get(scene.known_as(records) or "")
+
+    @property
+    def precisions(self) -> set[str]:
+        return {record.precision for record in self.scenes.values() if record.precision}
+
+    def afresh(self) -> "PriorStore":
+        return PriorStore(self.location, self.settings, self.weights, self.notes)
 
     def done(self, record: SceneRecord) -> np.ndarray:
         present = np.zeros((len(LAYERS), *record.tiling.shape), bool)
@@ -123,7 +140,7 @@ class PriorStore:
 
     def create(self) -> None:
         header = {"version": FORMAT_VERSION, "settings": self.settings.model_dump(), "weights": self.weights}
-        _write_group(self.location, {"priorsam": header})
+        _write_group(self.location, {"priorsam": header | {"notes": self.notes}})
 
     def register(self, records: list[SceneRecord]) -> None:
         """Record scenes and the tiles that they need. Their arrays come later, with their first tile."""
@@ -145,6 +162,12 @@ class PriorStore:
         values = {key: value for key, value in vars(record).items() if key != "name"}
         _write_group(f"{self.location}/{record.name}", {"priorsam": values})
 
+    def note_engine(self, record: SceneRecord, device: str, precision: str) -> None:
+        """On the record as it is now, since another build may have added to it."""
+        with files.locked(self.location):
+            if (now := read_record(self.location, record.name)) and now.edition == record.edition and not now.device:
+                self.save(replace(now, device=device, precision=precision))
+
     def has_arrays(self, record: SceneRecord) -> bool:
         return f"{record.name}/{ARRAYS[-1]}" in self._listing[0]
 
@@ -157,8 +180,11 @@ class PriorStore:
         self._listing[0].difference_update(f"{record.name}/{name}" for name in ARRAYS)
 
     @cached_property
-    def _by_content(self) -> dict[tuple[str, Shape], SceneRecord]:
-        return {(record.fingerprint, record.shape): record for record in self.scenes.values()}
+    def _by_content(self) -> dict[Shape, dict[str, SceneRecord]]:
+        records: dict[Shape, dict[str, SceneRecord]] = defaultdict(dict)
+        for record in self.scenes.values():
+            records[record.shape][record.fingerprint] = record
+        return records
 
     @cached_property
     def _listing(self) -> tuple[set[str], dict[str, "array[int]"]]:
@@ -173,10 +199,12 @@ class PriorStore:
         return nodes, chunks
 
 
-def _is_free(location: str) -> bool:
-    if files.is_folder(location):
-        return all(PurePosixPath(path).name.startswith(".") for path in files.walk(location))
-    return not files.exists(location)
+def read_record(store: str, name: str) -> SceneRecord | None:
+    try:
+        values = _attributes(f"{store}/{name}")
+    except FileNotFoundError:
+        return None
+    return SceneRecord(**{**values, "name": name, "bands": tuple(values["bands"])}) if values else None
 
 
 def _attributes(group: str) -> dict[str, Any] | None:

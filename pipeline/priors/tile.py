@@ -10,7 +10,7 @@ import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import absolute, remembered
-from priorsam.pipeline.priors.arrays import ScenePriors
+from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.progress import log
@@ -100,10 +100,6 @@ class SceneJob:
     stretch: Stretch
     settings: PriorSettings
     segmenter: Segmenter
-
-
-class BuildStopped(PriorsamError):
-    """A failure that every other tile would share."""
 
 
 def build_tile(job: SceneJob, row: int, column: int) -> tuple[str, str] | None:

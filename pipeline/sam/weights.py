@@ -14,6 +14,7 @@ from segment_anything.modeling import Sam
 from torch import Tensor
 
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.files import full_disk
 from priorsam.pipeline.sam.releases import RELEASES
 
 # From the names in transformers to those in segment-anything. The order matters.
@@ -49,6 +50,8 @@ def fetch_sam(model: str) -> Path:
     try:
         return Path(hf_hub_download(release.repository, "model.safetensors", revision=release.revision))
     except OSError as error:
+        if full_disk(error):
+            raise
         raise PriorsamError(
             f"Could not download {release.repository} ({type(error).__name__}). "
             f"Run `priorsam weights fetch --model {model}` where there is a network, or give --checkpoint."

@@ -7,7 +7,8 @@ import numpy as np
 
 from priorsam.pipeline.errors import attempt_all
 from priorsam.pipeline.files import Location
-from priorsam.pipeline.pictures import claim_picture, class_palette, save_panels, scene_picture
+from priorsam.pipeline.outputs.output import Origin, Output
+from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, save_panels, scene_picture
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.progress import Progress, silent, track
 from priorsam.pipeline.scenes.bands import network_bands, sam_bands
@@ -36,11 +37,15 @@ class DataReport:
 
 
 def check_data(
-    manifest: Location, *, root: Location | None = None, sheet: Location | None = None, progress: Progress = silent
+    manifest: Location,
+    *,
+    root: Location | None = None,
+    sheet: Location | None = None,
+    overwrite: bool = False,
+    progress: Progress = silent,
 ) -> DataReport:
     """Read every image and label. `sheet` is a PNG to draw labels over images in."""
-    if sheet:
-        claim_picture(Path(sheet))
+    picture = claim_picture(sheet, Origin([manifest], part="check"), overwrite) if sheet else None
     source, contents = open_manifest(manifest, root, strict=False)
     faults = [*source.image_faults, *(message for _, message in source.label_faults)]
     priors = attempt_all(
@@ -78,13 +83,12 @@ def check_data(
     if not faults:
         empty = [split for split, summary in splits.items() if split != "predict" and not any(summary.pixels.values())]
         faults += [f"{source.label} has no labelled pixel in its {split} split." for split in empty]
-    drawn = Path(sheet) if sheet and labelled else None
-    if drawn:
-        _draw_sheet(drawn, labelled, contents)
-    return DataReport(splits, list(dict.fromkeys(faults)), drawn)
+    if picture and labelled:
+        _draw_sheet(picture, labelled, contents)
+    return DataReport(splits, list(dict.fromkeys(faults)), picture.path if picture and labelled else None)
 
 
-def _draw_sheet(path: Path, labelled: list[tuple[Scene, Labels, np.ndarray]], manifest: Manifest) -> None:
+def _draw_sheet(output: Output, labelled: list[tuple[Scene, Labels, np.ndarray]], manifest: Manifest) -> None:
     palette, panels = class_palette(manifest.classes), []
     for i in np.unique(np.linspace(0, len(labelled) - 1, SHEET_SCENES).round().astype(int)):
         scene, labels, _ = labelled[i]
@@ -93,4 +97,4 @@ def _draw_sheet(path: Path, labelled: list[tuple[Scene, Labels, np.ndarray]], ma
         tinted = (classes != IGNORE) & scene.valid(window)
         picture[tinted] = 0.55 * picture[tinted] + 0.45 * palette[classes[tinted]]
         panels.append((f"{scene.name} ({scene.split})", picture))
-    save_panels(path, panels, min(SHEET_COLUMNS, len(panels)), manifest.classes)
+    save_panels(output, panels, min(SHEET_COLUMNS, len(panels)), manifest.classes)

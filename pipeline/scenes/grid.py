@@ -1,7 +1,7 @@
 """Where a raster's pixels lie on the ground."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,20 @@ from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
 from rasterio.io import DatasetReader
-from rasterio.transform import from_gcps
+from rasterio.rpc import RPC
+from rasterio.transform import GCPTransformer, RPCTransformer, from_gcps
 
 from priorsam.pipeline.scenes.tiles import Shape, Window
 
 GEOCENTRIC = "EPSG:4978"
 IDENTITY = Affine.identity()
+
+
+_parsed = lru_cache(maxsize=64)(CRS.from_wkt)
+
+
+def is_on_earth(crs: CRS | None) -> bool:
+    return crs is not None and (crs.is_projected or crs.is_geographic)
 
 
 @dataclass(frozen=True)
@@ -25,6 +33,7 @@ class Grid:
     transform: Affine = IDENTITY
     wkt: str | None = None
     gcps: tuple[tuple[float, ...], ...] = ()  # row, column, x, y, z. They stand in for a transform
+    rpcs: tuple[tuple[str, str], ...] = ()  # GDAL's metadata. These place a satellite scene that has neither
 
     @classmethod
     def of(cls, dataset: DatasetReader) -> "Grid":
@@ -32,20 +41,26 @@ class Grid:
         if points and dataset.transform.is_identity:
             gcps = tuple((point.row, point.col, point.x, point.y, point.z) for point in points)
             return cls(dataset.shape, IDENTITY, points_crs.to_wkt() if points_crs else None, gcps)
-        return cls(dataset.shape, dataset.transform, dataset.crs.to_wkt() if dataset.crs else None)
+        rpcs = tuple(sorted(dataset.rpcs.to_gdal().items())) if dataset.rpcs else ()
+        return cls(dataset.shape, dataset.transform, dataset.crs.to_wkt() if dataset.crs else None, (), rpcs)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Grid":
-        return cls(
-            tuple(values["shape"]), Affine(*values["transform"]), values["crs"], tuple(map(tuple, values["gcps"]))
-        )
+        gcps, rpcs = (tuple(map(tuple, values.get(key, ()))) for key in ("gcps", "rpcs"))
+        return cls(tuple(values["shape"]), Affine(*values["transform"]), values["crs"], gcps, rpcs)
 
     def to_json(self) -> dict[str, Any]:
-        return {"shape": self.shape, "transform": self.transform[:6], "crs": self.wkt, "gcps": self.gcps}
+        return {
+            "shape": self.shape,
+            "transform": self.transform[:6],
+            "crs": self.wkt,
+            "gcps": self.gcps,
+            "rpcs": self.rpcs,
+        }
 
     @property
     def crs(self) -> CRS | None:
-        return CRS.from_wkt(self.wkt) if self.wkt else None
+        return _parsed(self.wkt) if self.wkt else None
 
     @property
     def affine(self) -> Affine:
@@ -55,13 +70,14 @@ class Grid:
     @property
     def is_georeferenced(self) -> bool:
         """True if the transform places the pixels on the Earth."""
-        crs = self.crs
-        return crs is not None and (crs.is_projected or crs.is_geographic) and not self.transform.is_identity
+        return is_on_earth(self.crs) and not self.transform.is_identity
 
     @property
     def profile(self) -> dict[str, Any]:
         """Arguments for `rasterio.open` that put a new file on this grid."""
-        size = {"height": self.shape[0], "width": self.shape[1]}
+        size: dict[str, Any] = {"height": self.shape[0], "width": self.shape[1]}
+        if self.rpcs:
+            size["rpcs"] = RPC.from_gdal(dict(self.rpcs))
         if self.gcps:
             return {**size, "crs": self.crs or CRS(), "gcps": [GroundControlPoint(*point) for point in self.gcps]}
         return {**size, "crs": self.crs, "transform": None if self.transform.is_identity else self.transform}
@@ -79,6 +95,33 @@ class Grid:
             return None
         return float(np.linalg.norm(below - centre)), float(np.linalg.norm(beside - centre))
 
+    @property
+    def is_placed(self) -> bool:
+        """True if the pixels have a place in some coordinates. Programs give plain pictures a grid of unit pixels."""
+        a, b, c, d, e, f = self.transform[:6]
+        is_plain = (a, b, d, abs(e)) == (1, 0, 0, 1) and abs(c) <= 1 and min(abs(f), abs(abs(f) - self.shape[0])) <= 1
+        return len(self.gcps) >= 3 or bool(self.rpcs) or self.is_georeferenced or not is_plain
+
+    @property
+    def world_crs(self) -> CRS | None:
+        """The CRS of `to_world`, however the pixels are placed."""
+        return CRS.from_epsg(4326) if self._by_rpcs else self.crs
+
+    def to_world(self, points: np.ndarray, *, inverse: bool = False) -> np.ndarray:
+        """(n, 2) pixel coordinates as coordinates in `world_crs`, or the reverse."""
+        if not (len(points) and (self._by_rpcs or len(self.gcps) >= 3)):
+            return np.column_stack((~self.transform if inverse else self.transform) @ tuple(points.T))
+        profile = self.profile
+        height = profile["rpcs"].height_off if self._by_rpcs else 0
+        with RPCTransformer(profile["rpcs"]) if self._by_rpcs else GCPTransformer(profile["gcps"]) as transformer:
+            if inverse:
+                return np.column_stack(transformer.rowcol(*points.T, height, op=np.positive)[::-1])
+            return np.column_stack(transformer.xy(*points.T[::-1], height, offset="ul"))
+
+    @property
+    def _by_rpcs(self) -> bool:
+        return bool(self.rpcs) and self.transform.is_identity
+
     def matches(self, other: "Grid") -> bool:
         """True if the pixels coincide, to a hundredth of one."""
         corners = [(0, 0), (self.shape[1], 0), (0, self.shape[0])]
@@ -90,7 +133,7 @@ class Grid:
         if shape == self.shape:
             return self
         y_scale, x_scale = self.shape[0] / shape[0], self.shape[1] / shape[1]
-        return replace(self, shape=shape, transform=self.transform @ Affine.scale(x_scale, y_scale))
+        return replace(self, shape=shape, transform=self.transform @ Affine.scale(x_scale, y_scale), rpcs=())
 
     def window_transform(self, window: Window) -> Affine:
         return self.transform @ Affine.translation(window.left, window.top)

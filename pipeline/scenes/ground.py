@@ -1,13 +1,17 @@
-"""The ground that a scene covers, so that no test is scored on ground that training saw."""
+"""The ground that a scene covers. Splits, the hold-out and `evaluate` all ask here whether two scenes share any."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from contextlib import suppress
+from itertools import combinations
 
 import numpy as np
 import shapely
 from affine import Affine
 from rasterio._err import CPLE_BaseError
 
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.scenes.grid import is_on_earth
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.shapes import cell_polygons, reprojected, transformed
 from priorsam.pipeline.scenes.tiles import Tiling, Window, positions
@@ -24,6 +28,10 @@ class Ground(Settings):
     """WKT, with the image as the unit square."""
     on_earth: str | None
     """WKT, in longitude and latitude."""
+    in_world: str | None = None
+    """WKT in the image's own coordinates, which are all that a site grid or a file with no CRS has."""
+    site: str | None = None
+    """The name of the site grid."""
 
 
 def ground_of(scene: Scene) -> Ground:
@@ -32,19 +40,25 @@ def ground_of(scene: Scene) -> Ground:
     if scene.area is not None:
         outline = outline & shapely.union_all(scene.area.geometries)
     outline = outline.buffer(-1, join_style="mitre")  # neighbours touch, and that is no overlap
-    try:
-        in_crs = transformed(shapely.segmentize(outline, 4096), grid.transform)
-        on_earth = shapely.make_valid(reprojected(in_crs, grid.crs, "EPSG:4326")).wkt if grid.is_georeferenced else None
-    except CPLE_BaseError:  # a whole-disc image has corners in space
-        on_earth = None
-    in_image = transformed(outline, ~Affine.scale(*grid.shape[::-1])).wkt
+    crs, in_world, on_earth = grid.world_crs, None, None
+    if grid.is_placed:
+        in_world = shapely.transform(shapely.segmentize(outline, max(grid.shape) / 8), grid.to_world)
+    if in_world and is_on_earth(crs):
+        with suppress(CPLE_BaseError):  # a whole-disc image has corners in space
+            on_earth = _unwrapped(reprojected(in_world, crs, "EPSG:4326"))
     return Ground(
-        scene=scene.name, split=scene.split, fingerprint=scene.fingerprint, in_image=in_image, on_earth=on_earth
+        scene=scene.name,
+        split=scene.split,
+        fingerprint=scene.fingerprint,
+        in_image=transformed(outline, ~Affine.scale(*grid.shape[::-1])).wkt,
+        on_earth=on_earth.wkt if on_earth else None,
+        in_world=shapely.make_valid(in_world).wkt if in_world else None,
+        site=crs.to_wkt().split('"')[1].casefold() if crs and not is_on_earth(crs) else None,
     )
 
 
-def overlaps(first: Sequence[Ground], second: Sequence[Ground]) -> Iterator[tuple[Ground, Ground]]:
-    """Pairs that share ground: as one image, or as two that lie on each other."""
+def overlaps(first: Sequence[Ground], second: Sequence[Ground]) -> list[tuple[int, int]]:
+    """The positions of pairs that share ground: as one image, on the Earth, or in coordinates that may be the same."""
     pairs: set[tuple[int, int]] = set()
     by_image = defaultdict(list)
     for j, ground in enumerate(second):
@@ -54,20 +68,53 @@ def overlaps(first: Sequence[Ground], second: Sequence[Ground]) -> Iterator[tupl
         pairs.update(
             (i, j) for j in same if shapely.intersects(*shapely.from_wkt([ground.in_image, second[j].in_image]))
         )
-    ours, theirs = (shapely.from_wkt(np.array([g.on_earth for g in grounds], object)) for grounds in (first, second))
-    pairs.update(map(tuple, shapely.STRtree(theirs).query(ours, "intersects").T.tolist()))
-    return ((first[i], second[j]) for i, j in sorted(pairs))
+    pairs.update(_meeting([g.on_earth for g in first], [g.on_earth for g in second]))
+    if any(ground.in_world and not ground.on_earth for ground in (*first, *second)):
+        meeting = _meeting([g.in_world for g in first], [g.in_world for g in second])
+        pairs.update((i, j) for i, j in meeting if _may_share_coordinates(first[i], second[j]))
+    return sorted(pairs)
+
+
+def _meeting(first: list[str | None], second: list[str | None]) -> list[tuple[int, int]]:
+    ours, theirs = (shapely.from_wkt(np.array(outlines, object)) for outlines in (first, second))
+    return list(map(tuple, shapely.STRtree(theirs).query(ours, "intersects").T.tolist()))
+
+
+def _may_share_coordinates(a: Ground, b: Ground) -> bool:
+    """A file that has lost its CRS may be in any."""
+    return any(not g.on_earth and not g.site for g in (a, b)) or (a.site is not None and a.site == b.site)
+
+
+def _unwrapped(outline: shapely.Geometry) -> shapely.Geometry:
+    """An outline across the antimeridian lies at both ends of the map, and not on all the longitudes between."""
+    longitudes = shapely.get_coordinates(outline)[:, 0]
+    if np.abs(np.diff(longitudes)).max() <= 180 and np.abs(longitudes).max() <= 180:
+        return shapely.make_valid(outline)
+    east = shapely.make_valid(shapely.transform(outline, lambda xy: np.column_stack([xy[:, 0] % 360, xy[:, 1]])))
+    return shapely.union(east, transformed(east, Affine.translation(-360, 0)))
 
 
 def leaks(grounds: Sequence[Ground]) -> list[str]:
     """Faults for ground that lies in two of train, val and test."""
     splits = {split: [ground for ground in grounds if ground.split == split] for split in ("train", "val", "test")}
     return [
-        f"The {a.split} scene '{a.scene}' and the {b.split} scene '{b.scene}' cover the same ground. "
+        f"The {a} scene '{splits[a][i].scene}' and the {b} scene '{splits[b][j].scene}' cover the same ground. "
         "Move one to the other's split, or part them with `aoi`."
-        for first, second in (("train", "val"), ("train", "test"), ("val", "test"))
-        for a, b in overlaps(splits[first], splits[second])
+        for a, b in combinations(splits, 2)
+        for i, j in overlaps(splits[a], splits[b])
     ]
+
+
+def require_unseen(scenes: Sequence[Scene], seen: Sequence[Ground], run: object) -> None:
+    """A val scene may not lie on ground that a run trained on, nor a test scene on any that it saw."""
+    scenes, recorded = [scene for scene in scenes if scene.split != "train"], {ground.fingerprint for ground in seen}
+    grounds = [ground_of(s).model_copy(update={"fingerprint": s.known_as(recorded) or s.fingerprint}) for s in scenes]
+    for i, j in overlaps(grounds, seen):
+        if grounds[i].split != seen[j].split:
+            raise PriorsamError(
+                f"{run} has seen the ground of the {grounds[i].split} scene '{grounds[i].scene}', "
+                f"as its {seen[j].split} scene '{seen[j].scene}'. Score on other ground."
+            )
 
 
 def _valid_outline(scene: Scene) -> shapely.Geometry:

@@ -12,7 +12,7 @@ from PIL import Image
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.scenes.raster import MAX_SIDE, Raster
 from priorsam.pipeline.scenes.shapes import burn, tiles_under
-from priorsam.pipeline.scenes.tiles import Tiling, Window
+from priorsam.pipeline.scenes.tiles import Tiling, Window, coarse_parts
 
 RGB = ("red", "green", "blue")
 SPECK = 64  # pixels. A smaller island of pure black or white is a shadow or a glint, whatever the nodata tag says
@@ -75,16 +75,22 @@ class Imagery:
         """(bands, height, width) pixels, which are 0 where they are not valid, and (height, width) validity."""
         if self.grid is self.raster.grid:
             return self._read_native(window, bands)
-        y_scale, x_scale = (native / ours for native, ours in zip(self.raster.grid.shape, self.grid.shape, strict=True))
+        scales = np.divide(self.raster.grid.shape, self.grid.shape).tolist()
+        pixels, valid = np.empty((len(bands), *window.shape), self.dtype), np.empty(window.shape, bool)
+        for part in coarse_parts(window, max(scales)):
+            pixels[:, *part.within(window)], valid[part.within(window)] = self._resample(part, bands, *scales)
+        return pixels, valid
+
+    def _resample(
+        self, window: Window, bands: Sequence[int], y_scale: float, x_scale: float
+    ) -> tuple[np.ndarray, np.ndarray]:
         top, left, height, width = (
             window.top * y_scale,
             window.left * x_scale,
             window.height * y_scale,
             window.width * x_scale,
         )
-        reach = (
-            math.ceil(2 * max(y_scale, x_scale, 1)) + 1
-        )  # of the cubic kernel, so that windows agree where they meet
+        reach = math.ceil(2 * max(y_scale, x_scale, 1)) + 1  # of the cubic kernel, so that windows agree
         source = Window(int(top), int(left), math.ceil(height), math.ceil(width)).grown(reach)
         source = source.clipped(self.raster.grid.shape)
         top, left = top - source.top, left - source.left

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.raster import MAX_BANDS, open_dataset
+from priorsam.pipeline.scenes.raster import MAX_BANDS, write_geotiff
 from priorsam.pipeline.scenes.scene import Scene
 
 
@@ -18,12 +18,8 @@ def scene_of_array(image: np.ndarray) -> Iterator[tuple[Scene, Path]]:
     bands = np.moveaxis(np.atleast_3d(image), 2, 0)
     if image.ndim not in (2, 3) or len(bands) > MAX_BANDS or not image.size:
         raise PriorsamError(f"An image is (height, width, bands) with at most {MAX_BANDS} bands, not {image.shape}.")
-    count, height, width = bands.shape
-    colours = {"photometric": "rgb" if count >= 3 else "minisblack", "alpha": "unspecified"}
+    colours = {"photometric": "rgb" if len(bands) >= 3 else "minisblack", "alpha": "unspecified"}
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         path = Path(folder, "array.tif").as_posix()
-        with open_dataset(
-            path, "w", driver="GTiff", count=count, height=height, width=width, dtype=image.dtype, **colours
-        ) as dataset:
-            dataset.write(bands)
+        write_geotiff(path, bands, **colours)
         yield Scene("array", path), Path(folder, "priors.zarr")

@@ -1,4 +1,4 @@
-"""One raster file: its header, its identity, and its raw pixels."""
+"""One raster file: its header and its raw pixels."""
 
 import os
 import re
@@ -7,7 +7,7 @@ import uuid
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
@@ -20,14 +20,13 @@ from rasterio.errors import NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import content_hash, digest, exists, filesystem, is_remote, read_bytes, redact
+from priorsam.pipeline.files import filesystem, is_remote, redact, write_bytes
 from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.scenes.rows import RowCache
 from priorsam.pipeline.scenes.tiles import Window
 
 MAX_SIDE, MAX_BANDS = 2_000_000, 32
 BLOCK_CACHE = 64 * 2**20  # GDAL's default is 5% of the machine's memory, in every process
-# A viewer writes statistics into .aux.xml. Only these elements change what the pixels mean.
-_AUX_MEANING = {"SRS", "GeoTransform", "GCP", "NoDataValue", "ColorInterp", "Entry"}
 
 
 class Raster:
@@ -51,25 +50,19 @@ class Raster:
             self.tags: tuple[str, ...] = tuple(tag.name for tag in dataset.colorinterp)
             self.nodata: float | None = dataset.nodata
             self.has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
-            self.is_mosaic = dataset.driver == "VRT"
+            self.driver: str = dataset.driver
+            self.is_mosaic = self.driver == "VRT"
+            # See rows.py. Only a TIFF can start at any row.
+            rows = min(dataset.height, 1024) if self.driver == "GTiff" else dataset.height
+            in_rows = dataset.block_shapes[0][1] == dataset.width and not self.is_mosaic
+            self._by_rows = in_rows and rows * dataset.width * dataset.count * self.dtype.itemsize > BLOCK_CACHE // 2
             self.palette = _palette(dataset) if self.tags == ("palette",) else None
 
-    @cached_property
-    def fingerprint(self) -> str:
-        """A hash of the contents of all its files. Names, overviews and cached statistics do not count."""
+    @property
+    def files(self) -> list[str]:
+        """The file itself, then its sidecars and a mosaic's sources."""
         with self._open() as dataset:
-            main, *others = (_location(file) for file in dataset.files)
-        parts = [content_hash(main)]
-        for file in others:
-            if file.lower().endswith(".aux.xml"):
-                elements = ElementTree.fromstring(read_bytes(file)).iter()
-                parts += [f"{e.tag}{e.attrib}{e.text}" for e in elements if e.tag in _AUX_MEANING]
-            elif not exists(file):
-                raise PriorsamError(f"{self.label} is made from {redact(file)}, which is missing.")
-            elif not file.lower().endswith(".ovr"):
-                is_source = self.is_mosaic and not file.lower().endswith(".msk")
-                parts.append(Raster(file).fingerprint if is_source else content_hash(file))
-        return digest(parts)
+            return [_location(file) for file in dataset.files]
 
     @property
     def exif_orientation(self) -> int:
@@ -78,7 +71,10 @@ class Raster:
 
     def read(self, window: Window, bands: Sequence[int] | None = None) -> np.ndarray:
         with self._open() as dataset:
-            return dataset.read(bands, window=window.ranges)
+            if not self._by_rows:
+                return dataset.read(bands, window=window.ranges)
+            pixels = _rows(dataset).read(window.clipped(self.grid.shape))
+            return pixels if bands is None else pixels[[band - 1 for band in bands]]
 
     def read_mask(self, window: Window) -> np.ndarray:
         with self._open() as dataset:
@@ -86,12 +82,11 @@ class Raster:
 
     def check_whole(self) -> None:
         """A file that was cut short fails at its last pixel, so find that out before any long work."""
-        self.read(Window(self.grid.shape[0] - 1, self.grid.shape[1] - 1, 1, 1))
-        if self.is_mosaic:
-            with self._open() as dataset:
-                sources = [file for file in dataset.files[1:] if not file.lower().endswith((".ovr", ".msk", ".xml"))]
-            for file in sources:
-                Raster(_location(file)).check_whole()
+        with self._open() as dataset:
+            dataset.read(window=Window(self.grid.shape[0] - 1, self.grid.shape[1] - 1, 1, 1).ranges)
+        for file in self.files[1:] if self.is_mosaic else ():
+            if not file.lower().endswith((".ovr", ".msk", ".xml")):
+                Raster(file).check_whole()
 
     def pieces(self) -> shapely.STRtree | None:
         """For a mosaic, the pixel boxes of its sources. There is no imagery outside them."""
@@ -127,6 +122,15 @@ def open_dataset(location: str, mode: str = "r", **profile: object) -> DatasetRe
     return rasterio.open(location, mode, **profile)
 
 
+def write_geotiff(location: str, bands: np.ndarray, **profile: object) -> None:
+    """Encoded in memory and written by Python, which unlike GDAL reports every failed write."""
+    size = dict(zip(("count", "height", "width"), bands.shape, strict=True))
+    with rasterio.MemoryFile() as memory:
+        with open_dataset(memory.name, "w", driver="GTiff", dtype=bands.dtype, **size, **profile) as dataset:
+            dataset.write(bands)
+        write_bytes(location, memory.read())
+
+
 def _use_fsspecs_endpoint(location: str) -> None:
     """GDAL does not read AWS's own setting for it, and would send a private server's requests to Amazon."""
     endpoint = urlsplit(filesystem(location)[0].s3.meta.endpoint_url)
@@ -144,6 +148,14 @@ def _use_fsspecs_endpoint(location: str) -> None:
 def _handle(location: str, token: int, process: int, thread: int) -> DatasetReader:
     """Kept open so that a PNG or a striped file is not decoded again for each window."""
     return open_dataset(location)
+
+
+@lru_cache(maxsize=4)
+def _rows(dataset: DatasetReader) -> RowCache:
+    def decode(window: Window) -> np.ndarray:
+        return dataset.read(window=window.ranges)
+
+    return RowCache(decode, dataset.count, dataset.shape, np.dtype(dataset.dtypes[0]), dataset.driver != "GTiff")
 
 
 @lru_cache(maxsize=16)

@@ -2,6 +2,7 @@
 
 import math
 from collections import Counter
+from functools import cached_property
 from typing import NamedTuple, NoReturn
 
 import numpy as np
@@ -9,11 +10,12 @@ import rasterio.warp
 import shapely
 
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.scenes.fingerprint import fingerprint
 from priorsam.pipeline.scenes.manifest import IGNORE, Manifest, value_key
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.shapes import onto_grid
-from priorsam.pipeline.scenes.tiles import Tiling, Window, nearest
+from priorsam.pipeline.scenes.tiles import Tiling, Window, coarse_parts, nearest
 
 TRANSPARENT = -(2**31)
 
@@ -70,7 +72,7 @@ class LabelRaster:
 class RasterLabels:
     def __init__(self, location: str, scene: Scene, manifest: Manifest) -> None:
         self.file, self.grid = LabelRaster(location), scene.imagery.grid
-        self.label, self.fingerprint = self.file.raster.label, self.file.raster.fingerprint
+        self.label, self.fingerprint = self.file.raster.label, fingerprint(self.file.raster)
         self.known = dict.fromkeys(map(value_key, manifest.ignore), IGNORE)
         for i, land in enumerate(manifest.classes):
             self.known |= dict.fromkeys([*map(value_key, land.value), *filter(None, [land.color])], i)
@@ -95,12 +97,24 @@ class RasterLabels:
         return self.warped and 0 in self._under(Window(0, 0, *self.grid.shape), margin=0).shape
 
     def read(self, window: Window) -> np.ndarray:
-        if self.warped:
-            return self._warp(window)
-        ours = self.file.raster.grid.shape
-        if ours == self.grid.shape:
+        if not self.warped and self.file.raster.grid.shape == self.grid.shape:
             return self._decode(window)
-        source, pick = nearest(window, self.grid.shape, ours)
+        out = np.empty(window.shape, np.uint8)
+        for part in coarse_parts(window, self._scale):
+            out[part.within(window)] = self._warp(part) if self.warped else self._pick(part)
+        return out
+
+    @cached_property
+    def _scale(self) -> float:
+        """The labels' pixels to one of the scene's. Decoding takes more memory than imagery, so it counts double."""
+        if not self.warped:
+            return 2 * self.file.raster.grid.shape[0] / self.grid.shape[0]
+        centre = Window(self.grid.shape[0] // 2, self.grid.shape[1] // 2, 1, 1)
+        [pixel] = onto_grid(np.array([shapely.box(*centre.bounds)]), self.grid, self.file.raster.grid)
+        return 2 * math.sqrt(pixel.area)
+
+    def _pick(self, window: Window) -> np.ndarray:
+        source, pick = nearest(window, self.grid.shape, self.file.raster.grid.shape)
         return self._decode(source)[pick]
 
     def _warp(self, window: Window) -> np.ndarray:

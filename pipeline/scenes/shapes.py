@@ -1,5 +1,7 @@
 """Between geometry and pixels."""
 
+from functools import partial
+
 import numpy as np
 import rasterio.features
 import rasterio.warp
@@ -7,7 +9,7 @@ import shapely
 from affine import Affine
 from rasterio.crs import CRS
 
-from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.scenes.grid import Grid, is_on_earth
 from priorsam.pipeline.scenes.tiles import Tiling, Window
 
 
@@ -44,10 +46,12 @@ def onto_grid(shapes: np.ndarray, source: Grid, target: Grid) -> np.ndarray:
     """From one raster's pixels to another's."""
     if source == target:
         return shapes
-    shapes = transformed(shapes, source.transform)
-    return transformed(
-        shapes if source.crs == target.crs else reprojected(shapes, source.crs, target.crs), ~target.transform
-    )
+    if not (source.is_placed and target.is_placed):  # then they are one picture
+        return transformed(shapes, Affine.scale(*np.divide(target.shape, source.shape)[::-1]))
+    shapes, systems = shapely.transform(shapes, source.to_world), (source.world_crs, target.world_crs)
+    if all(map(is_on_earth, systems)) and systems[0] != systems[1]:
+        shapes = reprojected(shapes, *systems)
+    return shapely.transform(shapes, partial(target.to_world, inverse=True))
 
 
 def transformed[Shapes](shapes: Shapes, transform: Affine) -> Shapes:

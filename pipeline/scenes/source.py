@@ -3,8 +3,9 @@
 import posixpath
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib import resources
 from pathlib import Path
 
@@ -41,6 +42,8 @@ class Source:
 def open_source(source: Location, root: Location | None = None, strict: bool = True) -> Source:
     """Unless `strict`, missing and clashing images are left in `image_faults`."""
     found = _find(source, root)
+    if root is not None and found.manifest is None:
+        raise PriorsamError(f"{found.label} is no manifest, so --root has nothing to apply to. Leave it out.")
     raise_all(found.image_faults if strict else ())
     return found
 
@@ -111,7 +114,18 @@ def _from_manifest(location: str, label: str, root: Location | None) -> Source:
                 for path in missing
             ]
         scenes += _scenes_of(group, images, finder, manifest.resolution, label_faults)
+    scenes = with_sharing(scenes)
     return Source(label, tuple(scenes), manifest, root, tuple(image_faults + _clashes(scenes)), tuple(label_faults))
+
+
+def with_sharing(scenes: Sequence[Scene]) -> list[Scene]:
+    users = defaultdict(set)
+    for scene in scenes:
+        for file in (scene.label, scene.eval_label, scene.aoi):
+            if isinstance(file, str):
+                users[file].add(scene.image)
+    sharing = {file: frozenset(images) for file, images in users.items() if len(images) > 1}
+    return [replace(scene, sharing=sharing) for scene in scenes]
 
 
 def _scenes_of(

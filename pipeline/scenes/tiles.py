@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 Shape = tuple[int, int]
+SOURCE_SIDE = 2048
 
 
 class Window(NamedTuple):
@@ -113,6 +114,17 @@ def nearest(window: Window, shape: Shape, source_shape: Shape) -> tuple[Window, 
     )
     top, left = int(rows[0]), int(columns[0])
     return Window(top, left, int(rows[-1]) + 1 - top, int(columns[-1]) + 1 - left), np.ix_(rows - top, columns - left)
+
+
+def parts(window: Window, size: int) -> Iterator[Window]:
+    """A window cut into squares."""
+    for part in Tiling(window.shape, size).windows():
+        yield part._replace(top=window.top + part.top, left=window.left + part.left)
+
+
+def coarse_parts(window: Window, scale: float) -> Iterator[Window]:
+    """Parts that each take a bounded read from a source with `scale` times as many pixels a side."""
+    return parts(window, max(1, int(SOURCE_SIDE / max(scale, 1))))
 
 
 def pad_to(array: np.ndarray, size: int, fill: int = 0) -> np.ndarray:

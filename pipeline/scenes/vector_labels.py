@@ -27,7 +27,7 @@ class VectorLabels:
 
         all_shapes, all_classes, self.is_empty = [], [], True
         for layer in dict.fromkeys(land.layer for land in manifest.classes if land.layer or not land.background):
-            features = features_on(location, layer, scene.imagery)
+            features = features_on(location, layer, scene.imagery, scene.sharing.get(location))
             all_classes.append(self._classes(features, layer))
             all_shapes.append(self._widened(features.shapes, all_classes[-1]))
             self.is_empty &= features.layer_is_empty

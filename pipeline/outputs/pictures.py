@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import replacing
-from priorsam.pipeline.outputs import claim, stamp
+from priorsam.pipeline.files import Location
+from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.scenes.bands import sam_bands, scene_stretch, to_rgb
 from priorsam.pipeline.scenes.manifest import LandClass
 from priorsam.pipeline.scenes.scene import Scene
@@ -62,14 +62,14 @@ def scene_picture(scene: Scene) -> tuple[Window, np.ndarray]:
     return window, to_rgb(*scene.read(window, bands), scene_stretch(scene.imagery, bands))
 
 
-def claim_picture(path: Path) -> None:
-    if path.suffix.lower() != ".png":
+def claim_picture(path: Location, origin: Origin, overwrite: bool = False) -> Output:
+    if Path(path).suffix.lower() != ".png":
         raise PriorsamError(f"{path} must end in .png.")
-    claim(path)
+    return Output(path, origin, overwrite=overwrite)
 
 
 def save_panels(
-    path: Path, panels: Sequence[tuple[str, np.ndarray]], columns: int, classes: Sequence[LandClass] = ()
+    output: Output, panels: Sequence[tuple[str, np.ndarray]], columns: int, classes: Sequence[LandClass] = ()
 ) -> None:
     """Titled RGB pictures in a grid, with a legend of `classes`."""
     from matplotlib.figure import Figure
@@ -87,13 +87,12 @@ def save_panels(
         figure.legend(
             patches, [literal(land.name) for land in classes], loc="outside lower center", ncols=8, frameon=False
         )
-    save_figure(path, figure)
+    save_figure(output, figure)
 
 
-def save_figure(path: Path, figure: "Figure") -> None:
-    claim_picture(path)
-    with replacing(path) as partial:
-        figure.savefig(partial, dpi=DPI, metadata={"Comment": stamp()})
+def save_figure(output: Output, figure: "Figure") -> None:
+    with output.writing() as partial:
+        figure.savefig(partial, format="png", dpi=DPI, metadata={"Comment": str(output.stamp)})
 
 
 def literal(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Files written for users: whole or absent, and never over their work."""

@@ -1,0 +1,46 @@
+"""Writing polygons for a GIS."""
+
+import io
+import warnings
+from collections.abc import Mapping
+from pathlib import Path
+
+import numpy as np
+import shapely
+
+from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.outputs.output import Output
+from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.scenes.shapes import reprojected, transformed
+
+_DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON"}
+
+
+def check_vector_name(path: Path) -> None:
+    if path.suffix.lower() not in _DRIVERS:
+        raise PriorsamError(f"{path} must end in {' or '.join(_DRIVERS)}.")
+
+
+def write_polygons(output: Output, shapes: np.ndarray, fields: Mapping[str, np.ndarray], grid: Grid) -> None:
+    """Write shapes in `grid`'s pixels. GeoJSON is in longitude and latitude, as its standard demands."""
+    import pyogrio.raw
+
+    driver = _DRIVERS[output.path.suffix.lower()]
+    shapes, crs = transformed(shapes, grid.affine), grid.wkt
+    if driver == "GeoJSON" and crs:
+        shapes, crs = reprojected(shapes, crs, "EPSG:4326"), "EPSG:4326"
+    is_multi = (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any()
+    with warnings.catch_warnings(action="ignore"):  # about plain images having no CRS
+        pyogrio.raw.write(
+            contents := io.BytesIO(),  # Python then writes the file, and unlike GDAL reports every failure
+            shapely.to_wkb(shapely.orient_polygons(shapes)),
+            list(fields.values()),
+            list(fields),
+            layer=output.path.stem,
+            driver=driver,
+            geometry_type="MultiPolygon" if is_multi else "Polygon",
+            crs=crs,
+            layer_options={"DESCRIPTION": str(output.stamp)},
+        )
+    with output.writing() as partial:
+        partial.write_bytes(contents.getbuffer())
