@@ -81,7 +81,7 @@ def planning(folder):
 
 
 def burn(manifest):
-    from priorsam.pipeline.scenes.labels import open_labels
+    from priorsam.pipeline.labels.reading import open_labels
     from priorsam.pipeline.scenes.source import open_manifest
 
     source, contents = open_manifest(manifest)

@@ -102,6 +102,8 @@ def predict(
     root: options.Root = None,
     tta: options.Tta = False,
     overlap: Overlap = 0.25,
+    nodata: options.Nodata = None,
+    extra: options.Extra = None,
     confidence: Annotated[bool, Option("--confidence", help="Also write NAME.confidence.tif.")] = False,
     vector: Annotated[
         Path | None, Option(metavar="M.gpkg", help="Also write polygons: .gpkg, .geojson or a folder.")
@@ -122,7 +124,17 @@ def predict(
     extras = Extras(confidence, vector, simplify, png)
     with reporting() as progress:
         written = predict(
-            run, source, out, root=root, split=split, options=how, extras=extras, overwrite=overwrite, progress=progress
+            run,
+            source,
+            out,
+            root=root,
+            split=split,
+            nodata=nodata,
+            extra=extra or (),
+            options=how,
+            extras=extras,
+            overwrite=overwrite,
+            progress=progress,
         )
     print(*written, sep="\n")
 

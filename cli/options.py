@@ -15,6 +15,13 @@ Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], Option(help="Where mod
 Precision = Annotated[Literal["auto", "fp32", "bf16"], Option(help="auto is bf16 where the device has it natively.")]
 Model = Annotated[Literal["vit_h", "vit_l", "vit_b"] | None, Option(help="SAM's size.", show_default="vit_h")]
 Checkpoint = Annotated[Path | None, Option(metavar="FILE", help="SAM's weights, for a host with no network.")]
+Nodata = Annotated[
+    str | None,
+    Option(metavar="VALUE", help="Fill that the files do not tag: 255, 0,255,0 or none.", show_default="a collar"),
+]
+Extra = Annotated[
+    list[str] | None, Option(metavar="RASTER|DIR", help="A further layer, such as heights. May be repeated.")
+]
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Overwrite = Annotated[
     bool, Option("--overwrite", help="Replace our outputs even if they are edited, open, or of another source.")

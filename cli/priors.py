@@ -19,6 +19,7 @@ def build(
     source: options.Source,
     out: Annotated[str, Option(metavar="STORE", help="The Zarr store: a folder or an s3:// URL.")],
     root: options.Root = None,
+    nodata: options.Nodata = None,
     model: options.Model = None,
     checkpoint: options.Checkpoint = None,
     tile: Annotated[int | None, Option(help="Pixels a side that SAM sees at once.", show_default="512")] = None,
@@ -72,7 +73,7 @@ def build(
         nms_iou=nms_iou,
     )
     with reporting() as progress:
-        report = build_priors(source, out, root=root, options=how, progress=progress, **settings)
+        report = build_priors(source, out, root=root, nodata=nodata, options=how, progress=progress, **settings)
     if dry_run:
         from rich.filesize import decimal
 

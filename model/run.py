@@ -17,7 +17,8 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location, digest, write_bytes
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.scenes.ground import Ground
-from priorsam.pipeline.scenes.manifest import LandClass
+from priorsam.pipeline.scenes.levels import Levels
+from priorsam.pipeline.scenes.manifest import LandClass, Nodata
 from priorsam.pipeline.settings import Settings
 
 FORMAT_VERSION = 2
@@ -36,6 +37,11 @@ class ImageryRecord(Settings):
     """The manifest's, if it resampled the scenes."""
     pixel_sizes: tuple[float, float, float] | None
     """The smallest, median and largest, in metres on the ground."""
+    nodata: Nodata = None
+    extra_bands: tuple[int, ...] = ()
+    """How many each extra layer has. They follow `bands` in `mean` and `std`."""
+    heights: tuple[int, ...] = ()
+    levels: Levels | None = None
 
 
 class PriorRecord(Settings):

@@ -2,6 +2,7 @@
 
 import errno
 import hashlib
+import json
 import os
 import re
 import shutil
@@ -80,6 +81,24 @@ def is_free(location: str) -> bool:
 
 def read_bytes(location: str) -> bytes:
     return filesystem(location)[0].cat_file(location) if is_remote(location) else Path(location).read_bytes()
+
+
+def read_head(location: str) -> bytes:
+    with _open(location) as file:
+        return file.read(4096)
+
+
+def _open(location: str) -> Any:
+    return filesystem(location)[0].open(location) if is_remote(location) else Path(location).open("rb")
+
+
+def read_text(location: str) -> str:
+    """Unicode in any of the forms that Windows saves."""
+    data = read_bytes(location)
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        raise PriorsamError(f"{redact(location)} is not UTF-8 text. Save it as UTF-8.") from error
 
 
 def write_bytes(location: str, data: bytes, *, durable: bool = False) -> None:
@@ -188,7 +207,7 @@ def whole_hash(file: Any) -> str:
 
 def content_hash(location: str, method: Callable[[Any], str] = whole_hash) -> str:
     def compute() -> str:
-        with filesystem(location)[0].open(location) if is_remote(location) else Path(location).open("rb") as file:
+        with _open(location) as file:
             return method(file)
 
     is_small = not is_remote(location) and Path(location).stat().st_size < 2**17  # quicker to hash than to look up

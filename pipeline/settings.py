@@ -8,7 +8,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, ValidationError
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import read_bytes
+from priorsam.pipeline.files import read_text
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16"]
@@ -29,10 +29,7 @@ class Settings(BaseModel):
 
 def read_toml(location: str) -> dict[str, Any]:
     try:
-        text = read_bytes(location).decode("utf-8-sig")
-        return tomllib.loads(_STRING_OR_COMMENT.sub(_keep_backslashes, text))
-    except UnicodeDecodeError as error:
-        raise PriorsamError(f"{location} is not UTF-8 text. Save it as UTF-8.") from error
+        return tomllib.loads(_STRING_OR_COMMENT.sub(_keep_backslashes, read_text(location)))
     except tomllib.TOMLDecodeError as error:
         raise PriorsamError(f"{location} is not valid TOML: {error}.") from error
 

@@ -13,12 +13,16 @@ from pathlib import Path
 
 import numpy as np
 import rasterio
+import shapely
 from affine import Affine
 from rasterio.rpc import RPC
 from scipy import ndimage
 
+from priorsam.pipeline.labels.reading import open_labels
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.scenes.raster import open_dataset
+from priorsam.pipeline.scenes.source import open_manifest
+from priorsam.pipeline.scenes.tiles import Window
 
 UTM = "EPSG:32632"
 ORIGIN = Affine(0.5, 0, 500_000, 0, -0.5, 5_400_000)
@@ -153,7 +157,6 @@ def write_vrt(path, shape, sources):
 def write_features(path, features):
     """(geometry in `ORIGIN`'s pixels, properties) as GeoJSON in longitude and latitude."""
     import rasterio.warp
-    import shapely
 
     def place(shape):
         if shape is None or shape.is_empty:
@@ -167,9 +170,38 @@ def write_features(path, features):
     return path
 
 
+def write_layer(path, shapes, layer=None, crs=UTM, geometry="Unknown", **fields):
+    import pyogrio.raw
+
+    placed = [shapely.affinity.affine_transform(shape, ORIGIN.to_shapely()) for shape in shapes]
+    columns = [np.array(values) for values in fields.values()]
+    pyogrio.raw.write(
+        str(path),
+        shapely.to_wkb(placed),
+        columns,
+        list(fields),
+        layer=layer,
+        crs=crs,
+        geometry_type=geometry,
+        driver="OpenFileGDB" if path.suffix == ".gdb" else None,
+    )
+    return path
+
+
+def labels_of(manifest):
+    """Each labelled image's class names, over all its splits. Empty where a pixel counts for nothing."""
+    source, contents = open_manifest(manifest)
+    names, found = np.array([land.name for land in contents.classes] + [""] * 256, object), {}
+    for scene in (scene for scene in source.scenes if scene.label):
+        whole = Window(0, 0, *scene.imagery.grid.shape)
+        found[scene.name] = np.where(
+            scene.valid(whole), names[open_labels(scene, contents).read(whole)], found.get(scene.name, "")
+        )
+    return found
+
+
 def polygons(classes):
     import rasterio.features
-    import shapely
 
     found = rasterio.features.shapes(classes, classes > 0)
     return [(shapely.geometry.shape(shape), {"kind": NAMES[int(value)]}) for shape, value in found]

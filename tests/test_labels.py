@@ -1,5 +1,4 @@
 import numpy as np
-import pyogrio.raw
 import pytest
 import shapely
 from affine import Affine
@@ -7,19 +6,19 @@ from helpers import (
     CLASSES,
     COLOURS,
     ORIGIN,
-    UTM,
     blocks,
     picture,
     polygons,
     scene_table,
     write,
     write_features,
+    write_layer,
     write_manifest,
 )
 from PIL import Image
 
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.scenes.labels import open_labels, stray_labels
+from priorsam.pipeline.labels.reading import open_labels, stray_labels
 from priorsam.pipeline.scenes.source import open_manifest
 from priorsam.pipeline.scenes.tiles import Tiling
 
@@ -40,15 +39,6 @@ def labels(path, classes=CLASSES, head="", image=None, **keys):
     for window in Tiling(result.shape, 48).windows():
         result[window.slices] = np.where(scene.valid(window), opened.read(window), 255)
     return result
-
-
-def write_layer(path, shapes, layer=None, crs=UTM, **fields):
-    placed = [shapely.affinity.affine_transform(shape, ORIGIN.to_shapely()) for shape in shapes]
-    columns = [np.array(values) for values in fields.values()]
-    pyogrio.raw.write(
-        str(path), shapely.to_wkb(placed), columns, list(fields), layer=layer, crs=crs, geometry_type="Unknown"
-    )
-    return path
 
 
 RASTERS = {
@@ -84,6 +74,20 @@ def test_a_numeric_field_matches_class_values(tmp_path, name):
     path = write_layer(tmp_path / name, shapes, code=[1.0 if kind["kind"] == "roof" else 2.0 for kind in kinds])
     classes = CLASSES.replace("value = 0", "background = true")
     assert np.array_equal(labels(path, classes, aoi="all", label_field="code"), TRUTH)
+
+
+def test_a_value_picks_its_features_with_no_field_named(tmp_path):
+    path = write_features(tmp_path / "l.geojson", polygons(TRUTH))
+    classes = '[[classes]]\nname = "other"\nbackground = true\n[[classes]]\nname = "house"\nvalue = "roof"\n'
+    assert np.array_equal(labels(path, classes, head='ignore = ["water"]', aoi="all"), np.array([0, 1, 255])[TRUTH])
+
+
+def test_a_thin_unknown_class_is_no_soft_edge(tmp_path):
+    greys = np.array([0, 255, 255], np.uint8)[TRUTH]
+    greys[50] = 128
+    classes = '[[classes]]\nname = "no"\nvalue = 0\n[[classes]]\nname = "yes"\nvalue = 255\n'
+    with pytest.raises(PriorsamError, match="does not know: 128"):
+        labels(write(tmp_path / "l.png", greys), classes)
 
 
 def test_layers_lines_and_broken_polygons(tmp_path):

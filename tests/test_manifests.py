@@ -72,7 +72,7 @@ def test_manifests_as_people_type_them(tmp_path, text):
         (CLEAN + "only = { m = [1] }", "`only` names 'm'"),
         (CLEAN.replace("top", "bottom"), "no image matches"),
         (CLEAN + "split = train", "not valid TOML.*line 8"),
-        (CLEAN.encode("utf-16"), "not UTF-8"),
+        ((CLEAN + "# é").encode("cp1252"), "not UTF-8"),
         ("version = 2\n" + CLEAN, "version"),
         (CLEAN + "".join(f'[[classes]]\nname = "{i}"\n' for i in range(254)), "at most 254"),
     ],

@@ -57,8 +57,8 @@ TRAINING = {
     "weight_decay": (0.5, {}),
     "schedule": ("constant", {}),
     "clip": (0.001, {}),
-    "select": ("loss", {"steps": 8, "learning_rate": 0.3}),
-    "patience": (1, {"steps": 8, "learning_rate": 0.3}),
+    "select": ("loss", {"steps": 8}),
+    "patience": (1, {"steps": 8}),
     "class_balance": (1.0, {}),
     "object_loss": (1.0, {}),
     "boundary_loss": (1.0, {}),
@@ -95,7 +95,10 @@ def outcome(tmp_path_factory):
     def run(**settings):
         out = tmp_path_factory.mktemp("run")
         with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(loop, "MIN_VALIDATION_STEPS", 1 if settings["steps"] == 8 else 20)
+            if settings["steps"] == 8:  # validation after each step, at which the two figures disagree
+                figures = ({"val_loss": 1 / step, "val_miou": 1 / step, "val_oa": 1} for step in range(1, 9))
+                patch.setattr(loop, "MIN_VALIDATION_STEPS", 1)
+                patch.setattr(loop.Trainer, "validate", lambda self: next(figures))
             patch.setattr(loop.Journal, "write_best", lambda *_: None)  # the report says enough, and this draws
             patch.setattr(loop.Journal, "write_metrics", lambda *_: None)
             report = train(manifest, out, priors=folder / "s", device="cpu", precision="fp32", **settings)
@@ -224,7 +227,7 @@ def test_a_store_supplies_what_is_left_out_and_keeps_to_one_precision(tmp_path, 
 
 def test_a_class_with_no_training_pixel_is_named(tmp_path, caplog):
     manifest = make_dataset(tmp_path, ("train", "val"), (70, 70))
-    write(tmp_path / "train-labels.tif", blocks(70, 70) % 2)
+    write(tmp_path / "train-labels.tif", np.tri(70, dtype=np.uint8))
     load_data(manifest, None, TrainSettings(fusion="none", **TINY))
     assert "No training pixel has the class 'water'," in caplog.text
 
@@ -242,7 +245,7 @@ def test_an_images_accuracy_covers_all_its_areas(trained, tmp_path):
 
 def test_a_loader_gets_new_crops_in_each_epoch_or_says_how(trained):
     crops = load_data(trained.manifest, None, TrainSettings(fusion="none", **TINY)).training
-    with pytest.raises(PriorsamError, match="sampler=data.training.sampler"):
+    with pytest.raises(PriorsamError, match=r"sampler=data\.training\.sampler"):
         DataLoader(crops, 4, shuffle=True)
     loader = DataLoader(crops, len(crops), sampler=crops.sampler())
     [first], [second] = list(loader), list(loader)

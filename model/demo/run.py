@@ -14,6 +14,7 @@ from priorsam.model.scoring.evaluate import Evaluation, evaluate
 from priorsam.model.training.train import train
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location, is_free, write_bytes
+from priorsam.pipeline.labels.reading import open_labels
 from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.outputs.pictures import (
     boundary_picture,
@@ -26,7 +27,6 @@ from priorsam.pipeline.outputs.pictures import (
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.lookup import require_priors
 from priorsam.pipeline.progress import Progress, log, silent
-from priorsam.pipeline.scenes.labels import open_labels
 from priorsam.pipeline.scenes.raster import Raster, write_geotiff
 from priorsam.pipeline.scenes.source import open_manifest
 

@@ -7,13 +7,14 @@ import numpy as np
 from priorsam.model.run import ImageryRecord, RunRecord
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.progress import log
-from priorsam.pipeline.scenes.bands import matching, require_like
+from priorsam.pipeline.scenes.bands import matching, require_extras, require_like
 from priorsam.pipeline.scenes.imagery import Imagery
+from priorsam.pipeline.scenes.levels import Levels, levels_of, misfit
+from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
 
 SIZE_TOLERANCE = 1.1  # a network does not notice less
 MAX_ENLARGEMENT = 8
-MAX_RANGE_RATIO = 8  # between seasons brightness may double or treble. Between units it changes sixteenfold or more
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,13 @@ class MatchedScene:
 
 
 def match_scene(scene: Scene, run: RunRecord) -> MatchedScene:
+    trained = run.imagery
+    nodata = trained.nodata if scene.nodata is None else scene.nodata
+    # A band of one value that is tagged alpha is data if training had a band in its place.
+    alpha_by = len(Raster(scene.image).tags) > len(trained.tags)
+    scene = replace(scene, heights=trained.heights, nodata=nodata, alpha_by=alpha_by)
     native = replace(scene, resolution=None)
-    imagery, trained = native.imagery, run.imagery
+    imagery = native.imagery
     imagery.raster.check_whole()
     require_like(imagery, trained.dtype)
     bands = matching(imagery, trained.tags, trained.bands)
@@ -35,21 +41,21 @@ def match_scene(scene: Scene, run: RunRecord) -> MatchedScene:
         raise PriorsamError(
             f"{imagery.raster.label} must keep its bands in the training imagery's order, since SAM was given --bands."
         )
-    _require_range(imagery, bands, trained)
+    require_extras(native, trained.extra_bands)
+    _require_range(native, bands, trained)
     resolution = _resolution(imagery, trained)
     return MatchedScene(native, native if resolution is None else replace(scene, resolution=resolution), bands)
 
 
-def _require_range(imagery: Imagery, bands: list[int], trained: ImageryRecord) -> None:
-    if imagery.dtype == np.uint8 or not (sample := imagery.sample(bands)).any():
-        return
-    ours = np.sqrt(np.square(sample, dtype=np.float64).mean(1))
-    theirs = np.hypot(trained.mean, trained.std)
-    if not 1 / MAX_RANGE_RATIO < np.median(ours / theirs) < MAX_RANGE_RATIO:
-        raise PriorsamError(
-            f"{imagery.raster.label} has values around {np.median(ours):.3g}, but the training imagery's are around "
-            f"{np.median(theirs):.3g}. Scale it to the same units."
-        )
+def _require_range(scene: Scene, bands: list[int], trained: ImageryRecord) -> None:
+    mean, std = np.array([trained.mean, trained.std])
+    known = trained.levels or Levels(
+        low=tuple(mean - 2 * std), high=tuple(mean + 2 * std), least=tuple(np.hypot(mean, std))
+    )
+    if (ours := levels_of(scene, bands)) and (
+        fault := misfit(scene, bands, ours, known, "the training imagery has values")
+    ):
+        raise PriorsamError(fault)
 
 
 def _resolution(imagery: Imagery, trained: ImageryRecord) -> float | None:

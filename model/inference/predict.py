@@ -4,7 +4,7 @@ import io
 import zipfile
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,7 @@ from PIL import Image
 from priorsam.model.inference.maps import write_map
 from priorsam.model.inference.matching import MatchedScene
 from priorsam.model.inference.predictor import MapOptions, Predictor
+from priorsam.pipeline.drafting.pairing import with_extras, without_extras
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import Location, absolute
 from priorsam.pipeline.outputs.output import Origin, Output, require_distinct
@@ -21,7 +22,7 @@ from priorsam.pipeline.priors.arrays import ScenePriors
 from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.source import open_source
+from priorsam.pipeline.scenes.source import Source, collar_notes, open_source
 
 MAP_SUFFIXES = (".tif", ".tiff", ".png")
 
@@ -51,6 +52,8 @@ def predict(
     *,
     root: Location | None = None,
     split: str | None = None,
+    nodata: object = None,
+    extra: Sequence[Location] = (),
     options: MapOptions | None = None,
     extras: Extras | None = None,
     overwrite: bool = False,
@@ -63,14 +66,21 @@ def predict(
     predictor, out, extras = Predictor(run, options), Path(out), extras or Extras()
     zipped = out.suffix.lower() == ".zip"
     maps = out.with_suffix(".maps") if zipped else out
-    scenes = _scenes(source, root, split, maps)
+    scenes = _scenes(open_source(source, root, nodata=nodata), absolute(source), split, maps)
+    if layers := list(map(absolute, extra)):
+        scenes = with_extras([replace(scene, extra=()) for scene in without_extras(scenes, layers)], layers)
     paths = _paths(scenes, maps, extras, png=extras.png or zipped)
-    require_distinct((path for each in paths for path in each.values()), (scene.image for scene in scenes))
+    require_distinct(
+        (path for each in paths for path in each.values()),
+        (file for scene in scenes for file in (scene.image, *scene.extra)),
+    )
     submission = Output(out, Origin([source], part=split or "test"), overwrite=overwrite) if zipped else None
     if zipped:
         repeated = [name for name, count in Counter(Path(scene.name).name for scene in scenes).items() if count > 1]
         raise_all([f"Two scenes are called '{name}', and a submission has no folders." for name in repeated])
     matched = predictor.match(scenes, progress)
+    for note in collar_notes([scene.native for scene in matched]):
+        log.info("%s", note)
 
     def made_with(scene: MatchedScene, kind: str, priors: ScenePriors | None) -> object:
         return predictor.identity(scene, priors), extras.simplify + 0.0 if kind == "vector" else None
@@ -78,10 +88,12 @@ def predict(
     todo = []
     for scene, files, stored in zip(matched, paths, predictor.stored_priors(matched, progress), strict=True):
         grid = scene.native.imagery.grid
-        if files["map"].suffix.lower() == ".png" and (grid.wkt or not grid.affine.is_identity) and not zipped:
+        if files["map"].suffix.lower() == ".png" and (grid.wkt or grid.is_placed) and not zipped:
             raise PriorsamError(
                 f"A PNG would lose the georeference of {scene.native.imagery.raster.label}. Write a .tif."
             )
+        if "vector" in files:
+            check_vector_name(files["vector"], grid)
         outputs = {
             kind: Output(path, _origin(scene.native, kind), made_with(scene, kind, stored), overwrite=overwrite)
             for kind, path in files.items()
@@ -112,8 +124,7 @@ def _origin(scene: Scene, kind: str) -> Origin:
     return Origin(files, (scene.fingerprint, scene.area_identity), kind)
 
 
-def _scenes(location: Location, root: Location | None, split: str | None, out: Path) -> list[Scene]:
-    source = open_source(location, root)
+def _scenes(source: Source, location: str, split: str | None, out: Path) -> list[Scene]:
     if source.manifest:
         split = split or "test"
         if not (scenes := source.split(split)):
@@ -121,11 +132,11 @@ def _scenes(location: Location, root: Location | None, split: str | None, out: P
         return scenes
     if split:
         raise PriorsamError(f"{source.label} is no manifest, so it has no splits. Leave out --split.")
-    if absolute(out) == absolute(location):
+    if absolute(out) == location:
         raise PriorsamError(f"{out} is the imagery itself, and priorsam did not write it. Write the maps elsewhere.")
     # Earlier maps in a folder below the source are not imagery.
     maps = absolute(out) + "/"
-    return [scene for scene in source.scenes if absolute(location).startswith(maps) or not scene.image.startswith(maps)]
+    return [scene for scene in source.scenes if location.startswith(maps) or not scene.image.startswith(maps)]
 
 
 def _paths(scenes: Sequence[Scene], out: Path, extras: Extras, png: bool) -> list[dict[str, Path]]:
@@ -145,8 +156,6 @@ def _paths(scenes: Sequence[Scene], out: Path, extras: Extras, png: bool) -> lis
         name = scene.name if uses[scene.name] == 1 else f"{scene.name}-{uses[scene.name]}"
         path = out if one_map else out / f"{name}.{'png' if png else 'tif'}"
         polygons = vector / f"{name}.gpkg" if vector and (vector.is_dir() or not vector.suffix) else vector
-        if polygons:
-            check_vector_name(polygons)
         confidence = path.with_suffix(f".confidence{path.suffix}") if extras.confidence else None
         files = {"map": path, "confidence": confidence, "vector": polygons}
         outputs.append({kind: file for kind, file in files.items() if file})

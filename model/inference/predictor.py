@@ -64,9 +64,12 @@ class Predictor:
             )
 
     def __call__(self, image: np.ndarray) -> np.ndarray:
-        """Class numbers for a (height, width, bands) array at the run's resolution, with red, green and blue first."""
+        """Class numbers for a (height, width, bands) array at the run's resolution, with red, green and blue first.
+
+        The bands of any extra layers come last, and are NaN in their voids.
+        """
         classes = np.full(image.shape[:2], IGNORE, np.uint8)
-        with scene_of_array(image) as (scene, store):
+        with scene_of_array(image, self.record.imagery.extra_bands, self.record.imagery.dtype) as (scene, store):
             [matched] = self.match([scene])
             [priors] = self.priors([matched], store=store)
             for strip in self.strips(matched, priors):
@@ -83,7 +86,7 @@ class Predictor:
         how, uses_priors = self.options, self.options.use_priors and self.record.priors is not None
         sam = uses_priors and ((priors and priors.precision) or self.precision)
         network = self.weights.identity, self.record.mapping_identity, self.device.type, self.precision
-        return network, sam, how.tta, how.overlap, scene.native.area_identity
+        return network, sam, how.tta, how.overlap, scene.native.imagery.fill, scene.native.extras_identity
 
     def stored_priors(self, scenes: Sequence[MatchedScene], progress: Progress = silent) -> list[ScenePriors | None]:
         if not self.options.use_priors:
@@ -131,7 +134,7 @@ class Predictor:
         if not row:
             return
         span = row[0]._replace(width=row[-1].right - row[0].left)
-        pixels, valid = scene.working.read(span, scene.bands)
+        pixels, valid = scene.working.inputs(span, scene.bands)
         ids = priors.read_ids(span) * valid if priors else np.zeros(span.shape, np.int32)
         edges = (priors.read_layer("sgb", span) == 1) & valid if priors else np.zeros(span.shape, bool)
         mean, size = np.array(self.record.imagery.mean, np.float32)[:, None, None], self.record.architecture.size
@@ -140,7 +143,7 @@ class Predictor:
             image, sgo, sgb, present = (
                 pad_to(part[..., *window.within(span)], size) for part in (pixels, ids, edges, valid)
             )
-            return np.where(present, image.astype(np.float32), mean), limit_objects(sgo), sgb
+            return np.where(present & ~np.isnan(image), image.astype(np.float32), mean), limit_objects(sgo), sgb
 
         row = [window for window in row if valid[window.within(span)].any()]
         for windows in batched(row, max(1, BATCH_PIXELS[self.device.type] // size**2)):

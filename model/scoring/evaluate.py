@@ -14,11 +14,11 @@ from priorsam.model.scoring import metrics
 from priorsam.model.scoring.figures import WorstScenes, draw_confusion
 from priorsam.pipeline.errors import PriorsamError, attempt_all, raise_all
 from priorsam.pipeline.files import Location
+from priorsam.pipeline.labels.reading import BLOCK, Labels, count_classes, open_labels, stray_labels
 from priorsam.pipeline.outputs.output import Origin
 from priorsam.pipeline.outputs.pictures import claim_picture
 from priorsam.pipeline.progress import Progress, silent, track
 from priorsam.pipeline.scenes.ground import require_unseen
-from priorsam.pipeline.scenes.labels import BLOCK, Labels, count_classes, open_labels, stray_labels
 from priorsam.pipeline.scenes.manifest import IGNORE, LandClass, Manifest
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene

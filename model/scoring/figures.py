@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 from matplotlib.figure import Figure
 
+from priorsam.pipeline.labels.reading import Labels
 from priorsam.pipeline.outputs.output import Output
 from priorsam.pipeline.outputs.pictures import class_palette, literal, save_figure, save_panels, scene_picture
-from priorsam.pipeline.scenes.labels import Labels
 from priorsam.pipeline.scenes.manifest import LandClass
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene

@@ -7,10 +7,10 @@ import numpy as np
 from priorsam.model.scoring.metrics import MARGIN, near
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location
+from priorsam.pipeline.labels.reading import open_labels
 from priorsam.pipeline.priors.lookup import require_priors
 from priorsam.pipeline.priors.painting import boundaries
 from priorsam.pipeline.progress import Progress, silent, track
-from priorsam.pipeline.scenes.labels import open_labels
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.source import open_manifest
 

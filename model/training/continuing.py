@@ -10,9 +10,9 @@ from priorsam.model.training.data import TrainingData
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import digest
 from priorsam.pipeline.scenes.fingerprint import file_hash
+from priorsam.pipeline.scenes.layers import is_vector, vector_fingerprint
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.vectors import is_vector, vector_fingerprint
 from priorsam.pipeline.settings import differences
 
 ADJUSTABLE = {"epochs", "steps", "patience", "accumulate"}

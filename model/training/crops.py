@@ -40,6 +40,8 @@ class CropReader:
     priors: Sequence[ScenePriors] | None
     mean: np.ndarray
     size: int
+    extra_bands: int = 0
+    """The last bands, which may have voids and are not jittered: a height does not vary with the light."""
 
     def read(self, scene: int, window: Window) -> list[np.ndarray]:
         """Image, label, SGO, SGB and validity, padded where the window overhangs the scene."""
@@ -53,6 +55,7 @@ class CropReader:
         return [pad_to(part, self.size, fill) for part, fill in parts]
 
     def finish(self, image: np.ndarray, label: np.ndarray, sgo: np.ndarray, sgb: np.ndarray, valid: np.ndarray) -> Crop:
+        valid = valid & ~np.isnan(image) if self.extra_bands else valid
         image = image if valid.all() else np.where(valid, image, self.mean[:, None, None])
         return Crop(*(torch.from_numpy(part.copy()) for part in (image, label.astype(np.int64), sgo, sgb)))
 
@@ -115,6 +118,8 @@ class TrainingCrops(Dataset[Crop]):
             part.astype(np.float32)[:, None, None]
             for part in (gain * contrast, gain * (1 - contrast) * self.reader.mean)
         )
+        own = len(image) - self.reader.extra_bands
+        scale[own:], shift[own:] = 1, 0
         return image * scale + shift
 
 

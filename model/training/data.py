@@ -1,7 +1,7 @@
 """From a manifest to checked, staged datasets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -18,9 +18,10 @@ from priorsam.pipeline.progress import Progress, log, silent, track
 from priorsam.pipeline.scenes.bands import network_bands
 from priorsam.pipeline.scenes.fingerprint import file_hash
 from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
+from priorsam.pipeline.scenes.levels import common_levels
 from priorsam.pipeline.scenes.manifest import LandClass, Manifest
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.source import open_manifest
+from priorsam.pipeline.scenes.source import collar_notes, open_manifest
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,13 @@ def load_data(
     scenes = training + source.labelled("val")
     if not training:
         raise PriorsamError(f'{source.label} has no scenes with split = "train".')
-    bands = network_bands([scene.imagery for scene in scenes], contents.bands)
+    heights = tuple(i for i, layer in enumerate(scenes[0].extras, 1) if layer.is_height)
+    scenes = [replace(scene, heights=heights) if scene.extra else scene for scene in scenes]
+    bands = network_bands(scenes, contents.bands)
+    levels, odd = common_levels(scenes, bands)
+    raise_all(odd)
+    for note in collar_notes(scenes):
+        log.info("%s", note)
     everything = scenes + source.split("test")
     grounds = [ground_of(scene) for scene in track(everything, "Comparing splits", len(everything), progress)]
     raise_all(leaks(grounds))
@@ -93,6 +100,7 @@ def load_data(
     _name_absent_classes(contents.classes, staged, usable)
 
     count, total, squares = np.sum([scene.moments for scene in staged[: len(training)]], axis=0)
+    count = np.maximum(count, 1)  # an extra layer may be all void
     mean = total / count
     std = np.sqrt(np.maximum(squares / count - mean**2, 0))
     imagery = ImageryRecord(
@@ -103,8 +111,12 @@ def load_data(
         std=tuple(np.where(std > 1e-6 * np.abs(mean), std, 1)),  # a constant band must not divide by zero
         resolution=contents.resolution,
         pixel_sizes=_pixel_sizes(training),
+        nodata=contents.nodata,
+        extra_bands=tuple(len(layer.bands) for layer in scenes[0].extras),
+        heights=heights,
+        levels=levels,
     )
-    reader = CropReader(staged, scene_priors, mean.astype(np.float32), settings.crop)
+    reader = CropReader(staged, scene_priors, mean.astype(np.float32), settings.crop, sum(imagery.extra_bands))
     identities: dict[str, str] = {}
     for scene, each in zip(scenes, staged, strict=True):
         key = f"{scene.split} {scene.name}"

@@ -16,8 +16,8 @@ from filelock import FileLock
 from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.files import digest, remove, replacing, walk
+from priorsam.pipeline.labels.reading import BLOCK, Labels, open_labels, stray_labels
 from priorsam.pipeline.progress import Progress
-from priorsam.pipeline.scenes.labels import BLOCK, Labels, open_labels, stray_labels
 from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window, parts
@@ -97,13 +97,18 @@ def stage(
 
 
 def _key(scene: Scene, labels: Labels, bands: Sequence[int], manifest: Manifest, cell: int) -> str:
-    meaning = [land.model_dump_json(exclude={"scored"}) for land in manifest.classes], manifest.ignore
+    meaning = (
+        [land.model_dump_json(exclude={"scored"}) for land in manifest.classes],
+        manifest.ignore,
+        manifest.soft_edges,
+    )
     return digest(
         [
             LAYOUT_VERSION,
             scene.content,
             list(bands),
             scene.area_identity,
+            scene.extras_identity,
             labels.fingerprint,
             scene.label_field,
             meaning,
@@ -114,7 +119,15 @@ def _key(scene: Scene, labels: Labels, bands: Sequence[int], manifest: Manifest,
 
 def _size(scene: Scene, bands: Sequence[int], blocks: np.ndarray) -> int:
     pixels = min(int(blocks.sum()) * BLOCK**2, math.prod(scene.imagery.grid.shape))
-    return pixels * (len(bands) * scene.imagery.dtype.itemsize + 1)
+    return pixels * (_band_count(scene, bands) * _dtype(scene).itemsize + 1)
+
+
+def _band_count(scene: Scene, bands: Sequence[int]) -> int:
+    return len(bands) + sum(len(layer.bands) for layer in scene.extras)
+
+
+def _dtype(scene: Scene) -> np.dtype:
+    return np.dtype(np.float32) if scene.extra else scene.imagery.dtype
 
 
 def _check_space(cache: Path, needed: int) -> None:
@@ -136,13 +149,13 @@ def _write(
     advance: Callable[[], None],
 ) -> None:
     """The summary comes last, and lists what the folder must hold."""
-    image, label = _arrays(folder, scene, len(bands), blocks)
+    image, label = _arrays(folder, scene, count := _band_count(scene, bands), blocks)
     for array in (image, label):
         zarr.create_array(array.location, **array.zarr_options())
-    cells, class_pixels, moments = [], np.zeros(256, np.int64), np.zeros((3, len(bands)))
+    cells, class_pixels, moments = [], np.zeros(256, np.int64), np.zeros((3, count))
     cell_classes, identity, stored = [], hashlib.sha256(), 0
     for window in Tiling(scene.imagery.grid.shape, BLOCK).windows(blocks):
-        pixels, valid = scene.read(window, bands)
+        pixels, valid = scene.inputs(window, bands)
         numbers = np.where(valid, labels.read(window), NO_IMAGERY)
         stored += image.write(window, pixels) + label.write(window, numbers)
         for part in (repr(window).encode(), pixels.tobytes(), numbers.tobytes()):
@@ -150,7 +163,7 @@ def _write(
 
         class_pixels += np.bincount(numbers.ravel(), minlength=256)
         for band, plane in enumerate(pixels):
-            values = plane[valid].astype(np.float64)
+            values = plane[valid & ~np.isnan(plane)].astype(np.float64)
             moments[:, band] += len(values), values.sum(), np.square(values).sum()
         for square in parts(window, cell):
             counts = np.bincount(numbers[square.within(window)].ravel(), minlength=classes)[:classes]
@@ -187,5 +200,5 @@ def _arrays(folder: Path, scene: Scene, bands: int, blocks: np.ndarray) -> tuple
         Tiling(scene.imagery.grid.shape, CHUNK),
         blocks.repeat(BLOCK // CHUNK, 0).repeat(BLOCK // CHUNK, 1),
     )
-    image = ChunkedArray(str(folder / "image"), tiling, scene.imagery.dtype.type(0), (bands,), written)
+    image = ChunkedArray(str(folder / "image"), tiling, _dtype(scene).type(0), (bands,), written)
     return image, ChunkedArray(str(folder / "label"), tiling, np.uint8(NO_IMAGERY), written=written)

@@ -153,7 +153,7 @@ def _only_writer(folder: Path, expected: Run | None) -> Iterator[None]:
 def _record(
     settings: TrainSettings, data: TrainingData, start: Run | None, initial: Weights | None, precision: str
 ) -> RunRecord:
-    layout, bands = settings.model_dump(include=ARCHITECTURE_SETTINGS), len(data.imagery.bands)
+    layout, bands = settings.model_dump(include=ARCHITECTURE_SETTINGS), len(data.imagery.mean)
     if start and start.record.architecture.bands != bands:
         raise PriorsamError(
             f"{start.folder} reads {start.record.architecture.bands} bands, not {bands}. Set `bands` in the manifest."

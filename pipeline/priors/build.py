@@ -19,7 +19,7 @@ from priorsam.pipeline.priors.workers import Pool, Workers, open_pool
 from priorsam.pipeline.progress import Progress, log, silent
 from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.source import open_source
+from priorsam.pipeline.scenes.source import collar_notes, open_source
 from priorsam.pipeline.scenes.tiles import Window, positions
 from priorsam.pipeline.settings import Device, Precision
 
@@ -68,6 +68,7 @@ def build_priors(
     out: Location,
     *,
     root: Location | None = None,
+    nodata: object = None,
     options: BuildOptions | None = None,
     progress: Progress = silent,
     **settings: Any,
@@ -77,7 +78,7 @@ def build_priors(
     `settings` are the fields of `PriorSettings`. They override the manifest's `[priors]`, and an existing store
     supplies the rest.
     """
-    opened, existing = open_source(source, root), PriorStore.find(out)
+    opened, existing = open_source(source, root, nodata=nodata), PriorStore.find(out)
     stated = opened.manifest.priors if opened.manifest else {}
     PriorSettings.parse(stated, f"{opened.label} [priors]")
     overrode = {key: value for key, value in stated.items() if key in settings}
@@ -86,7 +87,14 @@ def build_priors(
         stated = {key: value for key, value in stated.items() if existing.notes.get("overrode", {}).get(key) != value}
         stated = existing.settings.model_dump() | stated
     chosen = PriorSettings.parse(stated | settings, "Prior settings")
-    return build_scenes(opened.scenes, out, chosen, options or BuildOptions(), progress, overrode=overrode)
+    scenes = opened.scenes
+    if existing and nodata is None and not opened.manifest:
+        fills = {record.source: tuple(record.fill) for record in existing.scenes.values() if record.fill}
+        scenes = tuple(replace(s, nodata=fills.get(s.image)) if not existing.lookup(s) else s for s in scenes)
+    report = build_scenes(scenes, out, chosen, options or BuildOptions(), progress, overrode=overrode)
+    for note in collar_notes(scenes):
+        log.info("%s", note)
+    return report
 
 
 def build_scenes(
@@ -163,7 +171,7 @@ def _unique(scene: Scene, store: PriorStore) -> Scene:
 def _refuse_stale(plan: Plan, store: PriorStore, options: BuildOptions, precision: str | None) -> None:
     if plan.stale and (not options.overwrite or options.shard[1] > 1):
         first, more = plan.stale[0], f" and {len(plan.stale) - 1} more" if plan.stale[1:] else ""
-        cause = "from other pixels or another resolution"
+        cause = "from other pixels, or with another resolution or nodata"
         if precision and first.precision not in (None, precision):
             cause = f"in the precision {first.precision}, not {precision}"
         alone = " Shards cannot do that, so first start one build without --shard." if options.shard[1] > 1 else ""

@@ -77,7 +77,7 @@ def _plan_scene(scenes: list[Scene], stored: SceneRecord | None, store: PriorSto
     bands = sam_bands(imagery, store.settings.bands)
     record = SceneRecord(
         name=scenes[0].name,
-        fingerprint=scenes[0].fingerprint,
+        fingerprint=scenes[0].filled_fingerprint,
         source=imagery.raster.label,
         grid=imagery.grid.to_json(),
         resolution=scenes[0].resolution,
@@ -86,6 +86,7 @@ def _plan_scene(scenes: list[Scene], stored: SceneRecord | None, store: PriorSto
         tile=tile,
         tiles=pack_tiles(needed),
         whole=whole,
+        fill=list(imagery.fill) if imagery.fill else None,
         precision=precision,
         edition=digest([scenes[0].content, precision]),
     )

@@ -30,9 +30,11 @@ def preview_priors(store: Location, out: Location, *, scene: str | None = None, 
     window, priors = busiest_view(record.tiling, opened.done(record)), ScenePriors(opened.location, record)
     ids, edges = priors.read_ids(window), priors.read_layer("sgb", window) == 1
     panels = [(f"SGO: {ids.max()} objects", object_picture(ids)), ("SGB", boundary_picture(edges))]
-    source = Scene(record.name, record.source, resolution=record.resolution)
+    source = Scene(
+        record.name, record.source, resolution=record.resolution, nodata=tuple(record.fill) if record.fill else False
+    )
     try:
-        if not source.known_as([record.fingerprint]):
+        if not source.known_as([record.fingerprint], source.filled_fingerprint):
             raise PriorsamError(f"{record.source} has changed since the build.")
         panels.insert(0, (record.name, to_rgb(*source.read(window, record.bands), record.stretch)))
     except PriorsamError as error:

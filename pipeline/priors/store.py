@@ -48,6 +48,7 @@ class SceneRecord:
     whole: bool  # whether `tiles` is every tile with imagery, and not just those in an area of interest
     device: str | None = None
     precision: str | None = None
+    fill: list[float] | None = None  # that the file does not tag
     edition: str | None = None  # changes when the scene is rebuilt, which those who are reading it must notice
 
     @property
@@ -122,7 +123,7 @@ class PriorStore:
     def lookup(self, scene: "Scene") -> SceneRecord | None:
         """The record of these pixels, under whatever name."""
         records = self._by_content.get(scene.imagery.grid.shape, {})
-        return records.get(scene.known_as(records) or "")
+        return records.get(scene.known_as(records, scene.filled_fingerprint) or "")
 
     @property
     def precisions(self) -> set[str]:

@@ -1,1 +1,1 @@
-"""Manifests, rasters, labels and the tile grid."""
+"""Manifests, rasters and the tile grid."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.scenes.imagery import RGB, Imagery
+from priorsam.pipeline.scenes.scene import Scene
 
 Tags = Mapping[int, str]
 Stretch = list[list[float]] | None
@@ -35,13 +36,23 @@ def existing(imagery: Imagery, bands: Sequence[int]) -> list[int]:
     return list(bands)
 
 
-def network_bands(images: Sequence[Imagery], chosen: Sequence[int]) -> list[list[int]]:
-    """For each training image, the bands that match those `chosen` of the first, or all of its bands."""
-    first = images[0]
+def network_bands(scenes: Sequence[Scene], chosen: Sequence[int]) -> list[list[int]]:
+    """For each training scene, the bands that match those `chosen` of the first, or all of its bands."""
+    first = scenes[0].imagery
     bands = existing(first, chosen) if chosen else default_order(first.tags)
-    for image in images:
-        require_like(image, first.dtype.name)
-    return [matching(image, first.tags, bands) for image in images]
+    for scene in scenes:
+        require_like(scene.imagery, first.dtype.name)
+        require_extras(scene, [len(layer.bands) for layer in scenes[0].extras])
+    return [matching(scene.imagery, first.tags, bands) for scene in scenes]
+
+
+def require_extras(scene: Scene, counts: Sequence[int]) -> None:
+    """`counts` are the bands of each extra layer of the training imagery."""
+    if (ours := [len(layer.bands) for layer in scene.extras]) != list(counts):
+        raise PriorsamError(
+            f"{scene.imagery.raster.label} has {len(ours)} extra layers with {sum(ours)} bands, but the training "
+            f"imagery has {len(counts)} with {sum(counts)}. Give the same in the same order, with --extra or `extra`."
+        )
 
 
 def require_like(imagery: Imagery, dtype: str) -> None:

@@ -1,22 +1,24 @@
 """Everything that is wrong with a manifest's data, in one pass."""
 
+from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from priorsam.pipeline.errors import attempt_all
-from priorsam.pipeline.files import Location
+from priorsam.pipeline.files import Location, redact
+from priorsam.pipeline.labels.reading import Labels, count_classes, open_labels, stray_labels
 from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, save_panels, scene_picture
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.progress import Progress, silent, track
 from priorsam.pipeline.scenes.bands import network_bands, sam_bands
 from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
-from priorsam.pipeline.scenes.labels import Labels, count_classes, open_labels, stray_labels
+from priorsam.pipeline.scenes.levels import common_levels
 from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.source import open_manifest
+from priorsam.pipeline.scenes.source import Source, collar_notes, open_manifest
 
 SHEET_SCENES, SHEET_COLUMNS = 12, 4
 
@@ -34,6 +36,8 @@ class DataReport:
     splits: dict[str, SplitSummary]
     faults: list[str]
     sheet: Path | None
+    notes: list[str]
+    """What is no fault, and may surprise."""
 
 
 def check_data(
@@ -52,14 +56,16 @@ def check_data(
         lambda values: PriorSettings.parse(values, f"{source.label} [priors]"), [contents.priors], faults
     )
     readable: list[Scene] = []
+    bands: list[list[int]] = []
     labelled: list[tuple[Scene, Labels, np.ndarray]] = []
 
     def read_image(scene: Scene) -> Ground:
         scene.imagery.raster.check_whole()
         sam_bands(scene.imagery, priors[0].bands if priors else None)
-        network_bands([(readable or [scene])[0].imagery, scene.imagery], contents.bands)
+        own = network_bands([(readable or [scene])[0], scene], contents.bands)[1]
         ground = ground_of(scene)
         readable.append(scene)
+        bands.append(own)
         return ground
 
     def read_labels(entry: tuple[Scene, str]) -> Labels:
@@ -74,6 +80,11 @@ def check_data(
     files = [(scene, file) for scene in readable for file in dict.fromkeys((scene.label, scene.eval_label)) if file]
     strays = stray_labels(attempt_all(read_labels, track(files, "Reading labels", len(files), progress), faults))
     faults += strays + leaks(grounds)
+    faults += [
+        fault
+        for _, odd in attempt_all(lambda scenes: common_levels(scenes, bands), [readable], faults)
+        for fault in odd
+    ]
 
     splits = {}
     for split in dict.fromkeys(str(scene.split) for scene in source.scenes):
@@ -83,9 +94,28 @@ def check_data(
     if not faults:
         empty = [split for split, summary in splits.items() if split != "predict" and not any(summary.pixels.values())]
         faults += [f"{source.label} has no labelled pixel in its {split} split." for split in empty]
+    notes = [*collar_notes(readable), *_notes(source, splits, [labels for _, labels, _ in labelled])]
     if picture and labelled:
         _draw_sheet(picture, labelled, contents)
-    return DataReport(splits, list(dict.fromkeys(faults)), picture.path if picture and labelled else None)
+    return DataReport(splits, list(dict.fromkeys(faults)), picture.path if picture and labelled else None, notes)
+
+
+def _notes(source: Source, splits: dict[str, SplitSummary], labels: list[Labels]) -> list[str]:
+    left_out: dict[str, set[object]] = defaultdict(set)
+    for each in labels:
+        for reason, features in each.left_out.items():
+            left_out[reason] |= features
+    notes = [f"{len(features):,} features {reason}." for reason, features in left_out.items() if features]
+    if files := source.unpaired:
+        notes.append(
+            f"{len(files):,} unpaired files match a pattern and belong to no scene, such as {redact(files[0])}."
+        )
+    if bare := [scene for scene in source.scenes if not scene.label]:
+        notes.append(f"{len(bare):,} images have no label, such as {redact(bare[0].image)}.")
+    for split, summary in splits.items():
+        if any(summary.pixels.values()) and (absent := [name for name, count in summary.pixels.items() if not count]):
+            notes.append(f"The {split} split has no pixel of {', '.join(map(repr, absent))}.")
+    return notes
 
 
 def _draw_sheet(output: Output, labelled: list[tuple[Scene, Labels, np.ndarray]], manifest: Manifest) -> None:

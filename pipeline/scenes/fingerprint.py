@@ -8,16 +8,19 @@ from xml.etree import ElementTree
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import content_hash, digest, exists, read_bytes, redact, remembered
 from priorsam.pipeline.scenes.raster import Raster
+from priorsam.pipeline.scenes.stacks import members
 from priorsam.pipeline.scenes.tiles import Tiling
 
 _PREFIX = "p"  # release 0.1.0's fingerprints are plain hexadecimal
 _AUX_MEANING = {"SRS", "GeoTransform", "GCP", "NoDataValue", "ColorInterp", "Entry"}
-_VRT_NOISE = {"Metadata", "Histograms", "Overview", "OverviewList"}
+_VRT_NOISE = {"Metadata", "Histograms", "Overview", "OverviewList", "SourceProperties", "SourceFilename", "SRS"}
 _OVERVIEWS = (".ovr", ".rrd", ".aux")
 _DATABASES = ("HFA", "GPKG", "PCIDSK")  # GDAL adds overviews anywhere in these, so only their pixels can be compared
 
 
 def fingerprint(raster: Raster) -> str:
+    if files := members(raster.location):
+        return _PREFIX + digest([raster.tags, *(fingerprint(Raster(file)) for file in files)])
     grid, palette = raster.grid, None if raster.palette is None else raster.palette.tobytes()
     parts = [
         _stored_hash(raster),
@@ -26,7 +29,8 @@ def fingerprint(raster: Raster) -> str:
         grid.gcps,
         raster.dtype,
         raster.tags,
-        raster.nodata,
+        raster.band_nodata,
+        raster.prj and raster.prj.to_proj4(),
         palette,
     ]
     for file, meaning in _companions(raster):
@@ -75,7 +79,7 @@ def _stored_hash(raster: Raster) -> str:
 
         return content_hash(main, blocks_hash)
     if raster.is_mosaic:
-        return digest([ElementTree.canonicalize(read_bytes(main), strip_text=True, exclude_tags=_VRT_NOISE)])
+        return digest([ElementTree.canonicalize(raster.vrt, strip_text=True, exclude_tags=_VRT_NOISE), raster.grid.crs])
     if raster.driver in _DATABASES:
         return remembered(main, f"pixels {raster.location}", lambda: _decoded_hash(raster))
     return content_hash(main)

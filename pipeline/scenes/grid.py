@@ -1,5 +1,6 @@
 """Where a raster's pixels lie on the ground."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
@@ -10,9 +11,10 @@ from affine import Affine
 from rasterio._err import CPLE_BaseError
 from rasterio.control import GroundControlPoint
 from rasterio.crs import CRS
+from rasterio.errors import CRSError
 from rasterio.io import DatasetReader
 from rasterio.rpc import RPC
-from rasterio.transform import GCPTransformer, RPCTransformer, from_gcps
+from rasterio.transform import GCPTransformer, RPCTransformer
 
 from priorsam.pipeline.scenes.tiles import Shape, Window
 
@@ -21,6 +23,22 @@ IDENTITY = Affine.identity()
 
 
 _parsed = lru_cache(maxsize=64)(CRS.from_wkt)
+
+
+def _drop_foreign_proj() -> None:
+    """PostGIS, QGIS and conda point these at the database of their own PROJ, which ours may be unable to read."""
+    if names := {"PROJ_DATA", "PROJ_LIB"} & os.environ.keys():
+        try:
+            with rasterio.Env():
+                CRS.from_epsg(4978)
+        except CRSError:
+            for name in names:
+                del os.environ[name]
+            if ours := rasterio.env.PROJDataFinder().search():
+                rasterio.env.set_proj_data_search_path(ours)
+
+
+_drop_foreign_proj()
 
 
 def is_on_earth(crs: CRS | None) -> bool:
@@ -36,13 +54,15 @@ class Grid:
     rpcs: tuple[tuple[str, str], ...] = ()  # GDAL's metadata. These place a satellite scene that has neither
 
     @classmethod
-    def of(cls, dataset: DatasetReader) -> "Grid":
+    def of(cls, dataset: DatasetReader, crs: CRS | None = None) -> "Grid":
+        """`crs` is for a file that has none of its own."""
+        crs = dataset.crs or crs
         points, points_crs = dataset.gcps
         if points and dataset.transform.is_identity:
             gcps = tuple((point.row, point.col, point.x, point.y, point.z) for point in points)
             return cls(dataset.shape, IDENTITY, points_crs.to_wkt() if points_crs else None, gcps)
         rpcs = tuple(sorted(dataset.rpcs.to_gdal().items())) if dataset.rpcs else ()
-        return cls(dataset.shape, dataset.transform, dataset.crs.to_wkt() if dataset.crs else None, (), rpcs)
+        return cls(dataset.shape, dataset.transform, crs.to_wkt() if crs else None, (), rpcs)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> "Grid":
@@ -61,11 +81,6 @@ class Grid:
     @property
     def crs(self) -> CRS | None:
         return _parsed(self.wkt) if self.wkt else None
-
-    @property
-    def affine(self) -> Affine:
-        """The transform, or the best fit to the control points."""
-        return from_gcps(self.profile["gcps"]) if self.gcps else self.transform
 
     @property
     def is_georeferenced(self) -> bool:
@@ -126,7 +141,8 @@ class Grid:
         """True if the pixels coincide, to a hundredth of one."""
         corners = [(0, 0), (self.shape[1], 0), (0, self.shape[0])]
         moved = [~other.transform @ self.transform @ corner for corner in corners]
-        return self.shape == other.shape and self.crs == other.crs and np.allclose(moved, corners, rtol=0, atol=0.01)
+        same_crs = self.crs == other.crs or not (self.crs and other.crs)
+        return self.shape == other.shape and same_crs and np.allclose(moved, corners, rtol=0, atol=0.01)
 
     def resized(self, shape: Shape) -> "Grid":
         """The same ground in another number of pixels."""

@@ -1,21 +1,22 @@
 """The one reader of imagery: pixels and where they are valid, whatever the file's type, mask or resolution."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 import shapely
 from PIL import Image
 
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.scenes.fill import COLLAR_SHARE, FRINGE_LEVELS, SPECK, cannot_be_data, collar, filled
+from priorsam.pipeline.scenes.manifest import Nodata
 from priorsam.pipeline.scenes.raster import MAX_SIDE, Raster
 from priorsam.pipeline.scenes.shapes import burn, tiles_under
 from priorsam.pipeline.scenes.tiles import Tiling, Window, coarse_parts
 
 RGB = ("red", "green", "blue")
-SPECK = 64  # pixels. A smaller island of pure black or white is a shadow or a glint, whatever the nodata tag says
 SAMPLE_TILE, SAMPLE_TILES = 256, 64
 SAME_RESOLUTION = 0.01  # a smaller change of scale only blurs
 
@@ -23,8 +24,18 @@ SAME_RESOLUTION = 0.01  # a smaller change of scale only blurs
 class Imagery:
     """A raster as the models see it. Windows are on `grid`: the file's own, or that of `resolution` metres a pixel."""
 
-    def __init__(self, raster: Raster, resolution: float | None = None) -> None:
-        self.raster, self.grid = raster, raster.grid
+    def __init__(
+        self,
+        raster: Raster,
+        resolution: float | None = None,
+        nodata: Nodata = None,
+        alpha_if_unsure: Callable[[Raster], bool] = lambda raster: True,
+    ) -> None:
+        self.raster, self.grid, self.nodata = raster, raster.grid, nodata
+        self.alpha: int | None = None
+        """The band that is transparency."""
+        if "alpha" in raster.tags and (alpha_if_unsure(raster) if (sure := is_alpha(raster)) is None else sure):
+            self.alpha = _last_alpha(raster)
         self.dtype = raster.dtype if raster.palette is None else np.dtype(np.uint8)
         if resolution is None:
             return
@@ -44,17 +55,36 @@ class Imagery:
             self.grid = raster.grid.resized((height, width))
 
     @cached_property
-    def alpha(self) -> int | None:
-        """The band that is transparency. Near-infrared may be tagged alpha, but only alpha is mostly one value."""
-        if "alpha" not in self.raster.tags:
+    def collar(self) -> tuple[float, float] | None:
+        """Black or white in a corner that the file does not mark as empty, and its share of the edge."""
+        raster = self.raster
+        if raster.palette is not None or raster.has_mask or not (found := collar(raster, list(self.tags))):
             return None
-        band = len(self.raster.tags) - self.raster.tags[::-1].index("alpha")
-        samples = (self.raster.read(window, [band]) for window in Imagery(self.raster)._scattered_windows())
-        visible = list(islice((values[values > 0] for values in samples if values.any()), 8))
-        if not visible:
-            return band
-        values = np.concatenate(visible)
-        return band if np.mean(values == values.max()) > 0.5 else None
+        # Black under transparency is marked, and a picture in one colour has no collar.
+        tiling = Tiling(raster.grid.shape, SAMPLE_TILE)
+        corners = [tiling.view(row, column) for row in (0, tiling.shape[0] - 1) for column in (0, tiling.shape[1] - 1)]
+        reads = map(self._read_marked, chain(corners, islice(_scattered(raster), SAMPLE_TILES)))
+        seen = np.zeros(2, bool)
+        for pixels, valid in reads:
+            distance = np.abs(pixels[[band - 1 for band in self.tags]][:, valid] - float(found[0])).max(0, initial=0)
+            seen |= (distance == 0).sum() > SPECK, (distance > FRINGE_LEVELS * raster.is_lossy).any()
+            if seen.all():
+                return found
+        return None
+
+    @cached_property
+    def fill(self) -> tuple[float, ...] | None:
+        """The colour, one value for each data band, of fill that the file does not tag."""
+        given, bands = self.nodata, len(self.tags)
+        if given is None:
+            given = (self.collar[0],) if self.collar and self.collar[1] >= COLLAR_SHARE else False
+        if given is False:
+            return None
+        if len(given) not in (1, bands):
+            raise PriorsamError(
+                f"`nodata` has {len(given)} values, and {self.raster.label} has {bands} bands. Give one, or one a band."
+            )
+        return tuple(map(float, given)) * (bands // len(given))
 
     @property
     def tags(self) -> dict[int, str]:
@@ -69,7 +99,10 @@ class Imagery:
         """False if the header shows that every pixel is valid."""
         raster = self.raster
         see_through = raster.palette is not None or self.alpha is not None
-        return see_through or raster.has_mask or raster.is_mosaic or raster.nodata is not None or self.dtype.kind == "f"
+        is_tagged = any(value is not None for value in raster.band_nodata)
+        return (
+            see_through or raster.has_mask or raster.is_mosaic or is_tagged or self.dtype.kind != "u" or bool(self.fill)
+        )
 
     def read(self, window: Window, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """(bands, height, width) pixels, which are 0 where they are not valid, and (height, width) validity."""
@@ -123,53 +156,68 @@ class Imagery:
 
     def sample(self, bands: Sequence[int]) -> np.ndarray:
         """(bands, n) valid pixels from all over the scene, the same on every call."""
-        reads = (self.read(window, bands) for window in self._scattered_windows())
+        reads = (self.read(window, bands) for window in self.scattered_windows())
         found = islice((pixels[:, valid][:, ::3] for pixels, valid in reads if valid.any()), SAMPLE_TILES)
         return np.concatenate([np.empty((len(bands), 0), self.dtype), *found], axis=1)
 
-    def _scattered_windows(self) -> Iterator[Window]:
-        tiling = Tiling(self.grid.shape, SAMPLE_TILE)
-        tiles = np.flatnonzero(self.possible_tiles(SAMPLE_TILE))
-        # A stride near the golden section visits every tile once, evenly spread from the start.
-        stride = next(
-            step for step in range(int(len(tiles) * 0.618), len(tiles) + 2) if math.gcd(step, len(tiles)) == 1
-        )
-        for i in range(len(tiles)):
-            yield tiling.window(*divmod(int(tiles[i * stride % len(tiles)]), tiling.shape[1]))
+    def scattered_windows(self) -> Iterator[Window]:
+        return _spread(Tiling(self.grid.shape, SAMPLE_TILE), self.possible_tiles(SAMPLE_TILE))
 
     def _read_native(self, window: Window, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        pixels, valid = self._read_marked(window)
+        if self.fill and self.raster.palette is None:
+            by_band = dict(zip(self.tags, self.fill, strict=True))
+            valid &= ~filled(self.raster, window, pixels, [by_band.get(i + 1) for i in range(len(pixels))])
+        elif self.fill:
+            valid &= (pixels[:3] != np.array(self.fill)[:, None, None]).any(0)
+        pixels = pixels[[band - 1 for band in bands]]
+        return pixels if valid.all() else np.where(valid, pixels, 0), valid
+
+    def _read_marked(self, window: Window) -> tuple[np.ndarray, np.ndarray]:
+        """All bands, and where the file itself says that they are imagery."""
         raster = self.raster
         pixels = raster.read(window)
         valid = raster.read_mask(window) if raster.has_mask else np.ones(window.shape, bool)
-        if raster.nodata is not None:
-            valid &= ~self._nodata(pixels, window, raster.nodata)
+        tagged = [None if band == self.alpha else value for band, value in enumerate(raster.band_nodata, 1)]
+        valid &= ~(filled(raster, window, pixels, tagged) | cannot_be_data(pixels))
         if self.alpha is not None:
             valid &= pixels[self.alpha - 1] > 0
-        if self.dtype.kind == "f":
-            valid &= np.isfinite(pixels).all(0)
         if raster.palette is not None:
             pixels = np.moveaxis(raster.palette[pixels[0]], 2, 0)
             valid &= pixels[3] > 0
         if (pieces := raster.pieces()) is not None:
             valid &= burn(pieces, window) > 0
-        pixels = pixels[[band - 1 for band in bands]]
-        return pixels if valid.all() else np.where(valid, pixels, 0), valid
+        return pixels, valid
 
-    def _nodata(self, pixels: np.ndarray, window: Window, nodata: float) -> np.ndarray:
-        data = [band - 1 for band in self.tags] if self.raster.palette is None else [0]
-        saturated = np.iinfo(pixels.dtype).max if pixels.dtype.kind == "u" else 0
-        if nodata not in (0, saturated) or self.raster.palette is not None:
-            # No sensor gives a value like -9999, so one band of it spoils the pixel.
-            return (pixels[data] == nodata).any(0)
-        missing = (pixels[data] == nodata).all(0)
-        if not missing.any() or (missing.all() and missing.size > SPECK):
-            return missing
 
-        from scipy import ndimage
+def is_alpha(raster: Raster) -> bool | None:
+    """Near-infrared may be tagged alpha, but only alpha is mostly one value. None for a band of one value alone."""
+    band = _last_alpha(raster)
+    visible, has_zeros = [], False
+    for window in _scattered(raster):
+        values = raster.read(window, [band])
+        has_zeros |= not values.all()
+        visible += [values[values > 0]] if values.any() else []
+        if len(visible) == 8:
+            break
+    if not visible:
+        return None
+    values = np.concatenate(visible)
+    return bool(np.mean(values == values.max()) > 0.5) and (has_zeros or None)
 
-        # An island of at most SPECK pixels cannot reach across this margin, so every window judges it alike.
-        wide = window.grown(SPECK).clipped(self.raster.grid.shape)
-        islands, _ = ndimage.label((self.raster.read(wide)[data] == nodata).all(0), np.ones((3, 3)))
-        is_hole = np.bincount(islands.ravel()) > SPECK
-        is_hole[np.concatenate([islands[0], islands[-1], islands[:, 0], islands[:, -1]])] = True
-        return missing & is_hole[islands[window.within(wide)]]
+
+def _last_alpha(raster: Raster) -> int:
+    return len(raster.tags) - raster.tags[::-1].index("alpha")
+
+
+def _scattered(raster: Raster) -> Iterator[Window]:
+    tiling, pieces = Tiling(raster.grid.shape, SAMPLE_TILE), raster.pieces()
+    return _spread(tiling, np.ones(tiling.shape, bool) if pieces is None else tiles_under(pieces.geometries, tiling))
+
+
+def _spread(tiling: Tiling, chosen: np.ndarray) -> Iterator[Window]:
+    """A stride near the golden section visits every tile once, evenly spread from the start."""
+    tiles = np.flatnonzero(chosen)
+    stride = next(step for step in range(int(len(tiles) * 0.618), len(tiles) + 2) if math.gcd(step, len(tiles)) == 1)
+    for i in range(len(tiles)):
+        yield tiling.window(*divmod(int(tiles[i * stride % len(tiles)]), tiling.shape[1]))

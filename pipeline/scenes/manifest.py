@@ -30,10 +30,40 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def tidy_path(path: str) -> str:
+    return path.strip().replace("\\", "/")
+
+
+def _nodata(value: Any) -> Any:
+    """From TOML, or from a flag such as `255,255,255` or `none`."""
+    if isinstance(value, str):
+        value = _colour(value) if value.startswith("#") else value.strip().lower()
+        return (
+            False
+            if value in ("none", "false")
+            else list(bytes.fromhex(value[1:]))
+            if "#" in value
+            else value.split(",")
+        )
+    return value if value is None or value is False else _listed(value)
+
+
+def split_named(word: Any) -> Any:
+    """The split that people mean by a word. Other words come back unchanged."""
+    found = re.fullmatch(
+        r"(train)(?:ing)?|(val)(?:id|idation|idate)?|(test)(?:ing)?|(predict)", str(word).strip().lower()
+    )
+    return found[found.lastindex or 0] if found else word
+
+
 Colour = Annotated[str, BeforeValidator(_colour)]
 Value = int | float | str
-PathText = Annotated[str, AfterValidator(lambda path: path.strip().replace("\\", "/"))]
-Patterns = Annotated[tuple[PathText, ...], BeforeValidator(_listed)]
+PathText = Annotated[str, AfterValidator(tidy_path)]
+Patterns = Annotated[tuple[str, ...], BeforeValidator(_listed)]
+Nodata = Annotated[tuple[float, ...] | Literal[False] | None, BeforeValidator(_nodata)]
+"""Fill that a file does not tag, as one value or one for each band. False for none, and None to look for a collar."""
+LAYER = "{layer}"
+"""In a label's path, stands for each class's `layer`."""
 
 
 def value_key(value: object) -> str:
@@ -51,11 +81,17 @@ class LandClass(Settings):
     width: float | None = Field(default=None, gt=0)
 
 
+class GivenNodata(Settings):
+    nodata: Nodata = None
+
+
 class SceneGroup(Settings):
-    split: Split = "train"
+    split: Annotated[Split, BeforeValidator(split_named)] = "train"
     image: Patterns = Field(min_length=1)
     label: Patterns = ()
     eval_label: Patterns = ()
+    extra: Patterns = ()
+    nodata: Nodata = None
     only: dict[str, Annotated[tuple[int | str, ...], BeforeValidator(_listed)]] = Field(default_factory=dict)
     label_field: str | None = None
     optional: bool = False
@@ -76,9 +112,17 @@ class Manifest(Settings):
     bands: tuple[Annotated[int, Field(ge=1)], ...] = ()
     resolution: float | None = Field(default=None, gt=0)
     ignore: Annotated[tuple[Annotated[Value, BeforeValidator(_colour_or_value)], ...], BeforeValidator(_listed)] = ()
+    nodata: Nodata = None
+    heights: Annotated[tuple[Annotated[int, Field(ge=1)], ...], BeforeValidator(_listed)] | None = None
+    soft_edges: bool = False
     priors: dict[str, Any] = Field(default_factory=dict)
     classes: tuple[LandClass, ...] = Field((), max_length=MAX_CLASSES)
     scenes: tuple[SceneGroup, ...] = Field(min_length=1)
+
+    @property
+    def background(self) -> int:
+        """The number of the class that takes ground with no feature, or `IGNORE`."""
+        return next((i for i, land in enumerate(self.classes) if land.background), IGNORE)
 
     @model_validator(mode="after")
     def _classes_are_distinct(self) -> Self:

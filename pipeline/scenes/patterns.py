@@ -8,6 +8,8 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import PurePosixPath, PureWindowsPath
 
 from priorsam.pipeline.files import absolute, exists, is_remote, walk
+from priorsam.pipeline.scenes.manifest import LAYER, tidy_path
+from priorsam.pipeline.scenes.stacks import LIST
 
 Fields = dict[str, str]
 _TOKEN = re.compile(r"(\{[^\W\d]\w*\}|\*\*/?|\*)")
@@ -16,8 +18,10 @@ _TOKEN = re.compile(r"(\{[^\W\d]\w*\}|\*\*/?|\*)")
 class Finder:
     """Matches patterns below one root. Each folder is listed once, however many patterns need it."""
 
-    def __init__(self, root: str) -> None:
-        self.root = root
+    def __init__(self, root: str, layers: Sequence[str] = ()) -> None:
+        self.root, self.layers = root, layers
+        self.seen: set[str] = set()
+        """Every file that a label's pattern has matched, with or without an image."""
         self._listings: dict[tuple[str, int | None], list[str]] = {}
 
     def images(
@@ -41,13 +45,19 @@ class Finder:
                     found.append((location, fields))
         present = {tuple(fields[name] for name in allowed) for _, fields in found}
         absent = (values for values in itertools.product(*allowed.values()) if values not in present)
-        return found, [fill(patterns[0], dict(zip(allowed, values, strict=True))) for values in absent]
+        return found, [fill(tidy_path(patterns[0]), dict(zip(allowed, values, strict=True))) for values in absent]
 
     def partners(self, patterns: Sequence[str], images: Sequence[Fields]) -> list[list[str]]:
         """For each image, the files that the first fruitful pattern matches with the same fields."""
         partners: list[list[str]] = [[] for _ in images]
         for pattern in patterns:
-            matches = list(self._matches(pattern, {}))
+            by_layer = self.layers and LAYER in pattern and not any("layer" in fields for fields in images[:1])
+            matches = list(
+                dict(
+                    self._matches(pattern, {"layer": self.layers} if by_layer else {}, by_layer=bool(by_layer))
+                ).items()
+            )
+            self.seen.update(location for location, _ in matches)
             indexes: dict[tuple[str, ...], dict[tuple[str, ...], list[str]]] = {}
             for files, fields in zip(partners, images, strict=True):
                 if files or not matches:
@@ -64,11 +74,19 @@ class Finder:
         is_absolute = is_remote(path) or path.startswith("/") or PureWindowsPath(path).is_absolute()
         return absolute(path if is_absolute else f"{self.root}/{path}".removesuffix("/."))
 
-    def _matches(self, pattern: str, only: Mapping[str, Collection[str]]) -> Iterator[tuple[str, Fields]]:
-        token = _TOKEN.search(pattern)
-        if token is None and exists(self.locate(pattern)):
-            yield self.locate(pattern), {}
+    def _matches(
+        self, pattern: str, only: Mapping[str, Collection[str]], by_layer: bool = False
+    ) -> Iterator[tuple[str, Fields]]:
+        """A list of bands stays in the location, and so does {layer}: each stands for several files."""
+        # A file's own name comes first, whatever it holds.
+        if literal := next(filter(exists, map(self.locate, dict.fromkeys((pattern, tidy_path(pattern))))), None):
+            yield literal, {}
             return
+        pattern, kept = tidy_path(pattern), {"layer": LAYER} if by_layer else {}
+        if listed := LIST.search(pattern):
+            pattern, kept = pattern.replace(listed[0], "{_bands}"), kept | {"_bands": listed[0]}
+            only = {**only, "_bands": listed[1].split(",")[:1]}
+        token = _TOKEN.search(pattern)
         cut = pattern.rfind("/", 0, token.start() if token else None) + 1
         folder, rest = self.locate(pattern[:cut] or "."), pattern[cut:]
         listing = (folder, None if "**" in rest else rest.count("/") + 1)
@@ -77,7 +95,17 @@ class Finder:
         expression = _expression(rest, only)
         for path in self._listings[listing]:
             if match := expression.fullmatch(unicodedata.normalize("NFC", path)):
-                yield f"{folder}/{path}", match.groupdict("")
+                for name, text in kept.items():
+                    start, end = match.span(name)
+                    path = (
+                        match.string[:start]
+                        + text
+                        + match.string[end:].replace(match[name], text, rest.count(f"{{{name}}}") - 1)
+                    )
+                yield (
+                    f"{folder}/{path}",
+                    {name: value for name, value in match.groupdict("").items() if name not in kept},
+                )
 
 
 def is_visible(path: str) -> bool:
@@ -94,7 +122,7 @@ def _expression(pattern: str, only: Mapping[str, Collection[str]]) -> re.Pattern
     suffix = "" if _TOKEN.search(PurePosixPath(pattern).suffix) else PurePosixPath(pattern).suffix
     tokens = _TOKEN.split(pattern.removesuffix(suffix))
     # With no {fields} to pair by, wildcards pair with wildcards, counted from the file's name backwards.
-    pair_by_wildcards = not any(token.startswith("{") for token in tokens[1::2])
+    pair_by_wildcards = not any(token.startswith("{") and token not in (LAYER, "{_bands}") for token in tokens[1::2])
     parts = []
     for i, token in enumerate(tokens):
         if i % 2 == 0:

@@ -6,27 +6,32 @@ import threading
 import uuid
 import warnings
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from functools import lru_cache
 from urllib.parse import urlsplit
 from xml.etree import ElementTree
 
 import numpy as np
 import rasterio
+import rasterio.shutil
 import shapely
 from rasterio._err import CPLE_BaseError
+from rasterio.crs import CRS
 from rasterio.enums import MaskFlags
-from rasterio.errors import NotGeoreferencedWarning, RasterioError
+from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import filesystem, is_remote, redact, write_bytes
+from priorsam.pipeline.files import exists, filesystem, is_remote, read_text, redact, write_bytes
 from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.rows import RowCache
+from priorsam.pipeline.scenes.stacks import members, stack_xml
 from priorsam.pipeline.scenes.tiles import Window
 
 MAX_SIDE, MAX_BANDS = 2_000_000, 32
 BLOCK_CACHE = 64 * 2**20  # GDAL's default is 5% of the machine's memory, in every process
+
+_LOSSY = ("JPEG", "WEBP")
 
 
 class Raster:
@@ -45,24 +50,44 @@ class Raster:
                 raise PriorsamError(
                     f"{self.label} has bands of type {', '.join(dataset.dtypes)}. Convert to one real type."
                 )
-            self.grid = Grid.of(dataset)
+            self.is_stack = dataset.name.startswith("<VRT")
+            self.prj = None if dataset.crs or dataset.transform.is_identity else _prj_beside(location)
+            self.grid = Grid.of(dataset, self.prj)
             self.dtype = np.dtype(dataset.dtypes[0])
             self.tags: tuple[str, ...] = tuple(tag.name for tag in dataset.colorinterp)
             self.nodata: float | None = dataset.nodata
+            colour = dataset.tags().get("NODATA_VALUES", "").split()
+            self.band_nodata: tuple[float | None, ...] = (
+                tuple(map(float, colour)) if len(colour) == dataset.count else dataset.nodatavals
+            )
+            self.is_lossy = dataset.driver in _LOSSY or dataset.tags(ns="IMAGE_STRUCTURE").get(
+                "COMPRESSION", ""
+            ).endswith(_LOSSY)
             self.has_mask = dataset.mask_flag_enums[0] == [MaskFlags.per_dataset]
             self.driver: str = dataset.driver
-            self.is_mosaic = self.driver == "VRT"
+            self.is_mosaic = self.driver == "VRT" and not self.is_stack
             # See rows.py. Only a TIFF can start at any row.
             rows = min(dataset.height, 1024) if self.driver == "GTiff" else dataset.height
-            in_rows = dataset.block_shapes[0][1] == dataset.width and not self.is_mosaic
+            in_rows = dataset.block_shapes[0][1] == dataset.width and self.driver != "VRT"
             self._by_rows = in_rows and rows * dataset.width * dataset.count * self.dtype.itemsize > BLOCK_CACHE // 2
             self.palette = _palette(dataset) if self.tags == ("palette",) else None
 
     @property
     def files(self) -> list[str]:
-        """The file itself, then its sidecars and a mosaic's sources."""
+        """The file itself, then its sidecars and a mosaic's sources. For a stack, the files of its bands."""
+        if self.is_stack:
+            return members(self.location) or [self.location]
         with self._open() as dataset:
             return [_location(file) for file in dataset.files]
+
+    @property
+    def vrt(self) -> str:
+        """Its description as GDAL writes it, with any class names and attribute table."""
+        with self._open() as dataset, rasterio.MemoryFile(ext=".vrt") as memory:
+            if self.is_mosaic:
+                return dataset.tags(ns="xml:VRT")["xml:VRT"]
+            rasterio.shutil.copy(dataset, memory.name, driver="VRT")
+            return memory.read().decode(errors="replace")
 
     @property
     def exif_orientation(self) -> int:
@@ -147,7 +172,26 @@ def _use_fsspecs_endpoint(location: str) -> None:
 @lru_cache(maxsize=16)
 def _handle(location: str, token: int, process: int, thread: int) -> DatasetReader:
     """Kept open so that a PNG or a striped file is not decoded again for each window."""
-    return open_dataset(location)
+    if not (files := members(location)):
+        if (dataset := open_dataset(location)).count or not dataset.subdatasets:
+            return dataset
+        with dataset:
+            files = [name for key, name in dataset.tags(ns="SUBDATASETS").items() if key.endswith("_NAME")]
+    with ExitStack() as stack:
+        bands = [stack.enter_context(open_dataset(file)) for file in files]
+        if not members(location):  # a data cube also holds small tables, such as the bounds of its cells
+            bands = [band for band in bands if min(band.shape) > 2] or bands
+        return open_dataset(stack_xml(location, bands))
+
+
+def _prj_beside(location: str) -> CRS | None:
+    """A GIS writes one beside a picture with a world file. GDAL does not read it."""
+    for file in (location.rpartition(".")[0] + suffix for suffix in (".prj", ".PRJ")):
+        if exists(file):
+            with suppress(CRSError), rasterio.Env():
+                return CRS.from_user_input(read_text(file).strip())
+            raise PriorsamError(f"{redact(file)} does not hold a CRS. Export it again, or delete it.")
+    return None
 
 
 @lru_cache(maxsize=4)

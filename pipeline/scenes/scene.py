@@ -1,15 +1,19 @@
 """One image, and the part of it that matters."""
 
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 import shapely
 
+from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import digest
+from priorsam.pipeline.scenes.extras import ExtraLayer, looks_like_height
 from priorsam.pipeline.scenes.fingerprint import file_hash, fingerprint, is_file_hash
-from priorsam.pipeline.scenes.imagery import Imagery
+from priorsam.pipeline.scenes.imagery import Imagery, is_alpha
+from priorsam.pipeline.scenes.manifest import Nodata
 from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.shapes import burn, tiles_under, transformed
 from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window, positions
@@ -25,21 +29,46 @@ class Scene:
     label: str | None = None
     eval_label: str | None = None
     label_field: str | None = None
+    nodata: Nodata = None
+    extra: tuple[str, ...] = ()
+    heights: tuple[int, ...] | None = None
+    """Which of `extra` are heights, counted from 1. None leaves it to their names and values."""
+    alpha_by: tuple[str, ...] | bool = field(default=True, compare=False, repr=False)
+    """Whether a band of one value that is tagged alpha is transparency, or the images whose majority says so."""
     sharing: Mapping[str, frozenset[str]] = field(default_factory=dict, compare=False, repr=False)
     """The images that use each label or area file, so that one pass over a large file serves them all."""
 
     @cached_property
     def imagery(self) -> Imagery:
-        return Imagery(Raster(self.image), self.resolution)
+        return Imagery(Raster(self.image), self.resolution, self.nodata, self._is_alpha)
+
+    def _is_alpha(self, raster: Raster) -> bool:
+        return self.alpha_by if isinstance(self.alpha_by, bool) else _alpha_vote(self.alpha_by, raster.tags)
+
+    @cached_property
+    def extras(self) -> list[ExtraLayer]:
+        return [
+            ExtraLayer(file, self.imagery, looks_like_height(file) if self.heights is None else i in self.heights)
+            for i, file in enumerate(self.extra, 1)
+        ]
+
+    @property
+    def extras_identity(self) -> list[tuple[str, bool]]:
+        return [(fingerprint(layer.imagery.raster), layer.is_height) for layer in self.extras]
 
     @cached_property
     def fingerprint(self) -> str:
         return fingerprint(self.imagery.raster)
 
-    def known_as(self, recorded: Collection[str]) -> str | None:
+    @property
+    def filled_fingerprint(self) -> str:
+        """Also changes with the fill, which is hidden from SAM and the network."""
+        return f"{self.fingerprint}-{digest(fill)[:8]}" if (fill := self.imagery.fill) else self.fingerprint
+
+    def known_as(self, recorded: Collection[str], own: str | None = None) -> str | None:
         """Which of the fingerprints in a store or a run is this image's."""
-        if self.fingerprint in recorded:
-            return self.fingerprint
+        if (own := own or self.fingerprint) in recorded:
+            return own
         if not any(map(is_file_hash, recorded)):
             return None
         hashes = (file_hash(self.imagery.raster, without_overviews=without) for without in (False, True))
@@ -48,7 +77,7 @@ class Scene:
     @property
     def content(self) -> tuple[str, Shape]:
         """Equal for scenes with the same pixels, whatever their names."""
-        return self.fingerprint, self.imagery.grid.shape
+        return self.filled_fingerprint, self.imagery.grid.shape
 
     @cached_property
     def area(self) -> shapely.STRtree | None:
@@ -77,6 +106,13 @@ class Scene:
         valid &= burn(self.area, window) > 0
         return np.where(valid, pixels, 0), valid
 
+    def inputs(self, window: Window, bands: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """As `read`, with the bands of the extra layers after `bands`. Those are NaN in their voids."""
+        pixels, valid = self.read(window, bands)
+        if not self.extra:
+            return pixels, valid
+        return np.concatenate([pixels, *(layer.read(window) for layer in self.extras)], dtype=np.float32), valid
+
     def valid(self, window: Window) -> np.ndarray:
         valid = self.imagery.valid(window)
         return valid if self.area is None else valid & (burn(self.area, window) > 0)
@@ -93,3 +129,13 @@ class Scene:
             for tile in positions(tiles if known is None else tiles & ~known):
                 tiles[tile] = self.valid(tiling.window(*tile)).any()
         return tiles
+
+
+@lru_cache(maxsize=4)
+def _alpha_vote(images: tuple[str, ...], tags: tuple[str, ...]) -> bool:
+    votes = []
+    for image in images:
+        with suppress(PriorsamError):  # reported where that scene is read
+            if (raster := Raster(image)).tags == tags:
+                votes.append(is_alpha(raster))
+    return votes.count(True) >= votes.count(False)

@@ -1,14 +1,11 @@
-"""Reading vector files into an image's pixels.
-
-pyogrio is imported where it is used: it loads a second GDAL, and pandas if that is installed.
-"""
+"""Reading vector files into an image's pixels."""
 
 import warnings
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import PurePosixPath
+from functools import lru_cache, partial
+from typing import Any
 
 import numpy as np
 import shapely
@@ -16,15 +13,14 @@ from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import content_hash, digest, exists, redact
-from priorsam.pipeline.scenes.grid import GEOCENTRIC, Grid
+from priorsam.pipeline.files import redact
+from priorsam.pipeline.scenes.grid import GEOCENTRIC, Grid, is_on_earth
 from priorsam.pipeline.scenes.imagery import Imagery
+from priorsam.pipeline.scenes.layers import layers_of, vector_fingerprint
 from priorsam.pipeline.scenes.raster import Raster
-from priorsam.pipeline.scenes.shapes import reprojected, transformed
+from priorsam.pipeline.scenes.shapes import reprojected
 from priorsam.pipeline.scenes.tiles import Window
 
-VECTOR_SUFFIXES = (".geojson", ".json", ".gpkg", ".shp", ".fgb")
-_COMPANIONS = {".shp": (".dbf", ".prj", ".DBF", ".PRJ"), ".gpkg": (".gpkg-wal",)}
 MARGIN = 1024  # pixels. A line outside the image may be wide enough to reach into it
 
 
@@ -35,22 +31,16 @@ class Features:
     shapes: np.ndarray
     fields: dict[str, np.ndarray]
     layer_is_empty: bool
+    numbers: np.ndarray
+    """Each shape's feature. Its parts share the number, also on other images."""
 
-
-def is_vector(location: str) -> bool:
-    return location.lower().endswith(VECTOR_SUFFIXES)
-
-
-def vector_fingerprint(location: str) -> str:
-    if not exists(location):
-        raise PriorsamError(f"{redact(location)} does not exist.")
-    suffix = PurePosixPath(location).suffix
-    companions = (location.removesuffix(suffix) + other for other in _COMPANIONS.get(suffix.lower(), ()))
-    return digest(content_hash(file) for file in (location, *filter(exists, companions)))
-
-
-def layer_names(location: str) -> list[str]:
-    return list(_layer_names(location, vector_fingerprint(location)))
+    def taken(self, shapes: np.ndarray, rows: np.ndarray) -> "Features":
+        return Features(
+            shapes,
+            {name: values[rows] for name, values in self.fields.items()},
+            self.layer_is_empty,
+            self.numbers[rows],
+        )
 
 
 def features_on(location: str, layer: str | None, imagery: Imagery, sharing: frozenset[str] | None = None) -> Features:
@@ -62,8 +52,7 @@ def features_on(location: str, layer: str | None, imagery: Imagery, sharing: fro
         bounds = whole.grown(margin).bounds
         overhangs = chosen & ~shapely.covers(shapely.box(*bounds), shapes)
         shapes[overhangs] = shapely.clip_by_rect(shapes[overhangs], *bounds)
-    shapes, rows = _single_parts(shapes)
-    return Features(shapes, {name: values[rows] for name, values in features.fields.items()}, features.layer_is_empty)
+    return features.taken(*single_parts(shapes))
 
 
 def polygons_on(location: str, imagery: Imagery, sharing: frozenset[str] | None = None) -> np.ndarray:
@@ -74,24 +63,25 @@ def polygons_on(location: str, imagery: Imagery, sharing: frozenset[str] | None 
 
 
 def _near(location: str, layer: str | None, imagery: Imagery, sharing: frozenset[str] | None) -> Features:
-    grid, layers = imagery.grid, layer_names(location)
-    if grid.gcps:
-        raise PriorsamError(
-            f"{imagery.raster.label} has only control points, so vectors cannot be laid on it. Use gdalwarp."
-        )
+    grid, layers = imagery.grid, layers_of(location)
+    if not layers:
+        return Features(np.empty(0, object), {}, True, np.empty(0, int))
     if layer not in layers if layer else len(layers) != 1:
         remedy = f"and no layer '{layer}'" if layer else "so say which to use: give each class a `layer`"
         raise PriorsamError(f"{redact(location)} has the layers {', '.join(layers)}, {remedy}.")
     grids = _grids(sharing) if sharing else frozenset([imagery.raster.grid])
-    wkt = grid.wkt if grid.is_georeferenced else None
-    tree, fields, is_empty = _read(location, vector_fingerprint(location), layer or layers[0], wkt, grids)
+    wkt = _earthly_wkt(grid)
+    tree, features = _read(location, vector_fingerprint(location), *layers[layer or next(iter(layers))], wkt, grids)
     near = np.sort(tree.query(_around(imagery.raster.grid)))
-    shapes = transformed(tree.geometries[near], ~grid.transform)
-    return Features(shapes, {name: values[near] for name, values in fields.items()}, is_empty)
+    return features.taken(shapely.transform(features.shapes[near], partial(grid.to_world, inverse=True)), near)
 
 
 def _around(grid: Grid) -> shapely.Geometry:
-    return transformed(shapely.box(*Window(0, 0, *grid.shape).grown(MARGIN).bounds), grid.transform)
+    return shapely.transform(shapely.box(*Window(0, 0, *grid.shape).grown(MARGIN).bounds), grid.to_world).convex_hull
+
+
+def _earthly_wkt(grid: Grid) -> str | None:
+    return grid.world_crs.to_wkt() if grid.is_placed and grid.world_crs and is_on_earth(grid.world_crs) else None
 
 
 @lru_cache(maxsize=4)
@@ -103,47 +93,55 @@ def _grids(images: frozenset[str]) -> frozenset[Grid]:
     return frozenset(grids)
 
 
-@lru_cache(maxsize=64)
-def _layer_names(location: str, fingerprint: str) -> tuple[str, ...]:
-    from pyogrio import errors, list_layers
-
-    try:
-        return tuple(name for name, geometry_type in list_layers(location) if geometry_type)
-    except (errors.DataSourceError, errors.DataLayerError) as error:
-        raise PriorsamError(f"{redact(location)} is damaged or is not a vector file: {redact(error)}") from error
-
-
 @lru_cache(maxsize=16)
 def _read(
-    location: str, fingerprint: str, layer: str, wkt: str | None, grids: frozenset[Grid]
-) -> tuple[shapely.STRtree, dict[str, np.ndarray], bool]:
-    """The features around those `grids` that are in the CRS `wkt`, and whether the whole layer is empty."""
+    location: str, fingerprint: str, path: str, layer: str, wkt: str | None, grids: frozenset[Grid]
+) -> tuple[shapely.STRtree, Features]:
+    """The features around those `grids` that are in the CRS `wkt`, in that CRS."""
     import pyogrio.errors
     import pyogrio.raw
 
-    def read(**chosen: object) -> tuple[dict, np.ndarray, list[np.ndarray]]:
+    def read(**chosen: Any) -> tuple[dict, np.ndarray, np.ndarray, list[np.ndarray]]:
         with warnings.catch_warnings(action="ignore"):  # about open rings and repeated ids, which do no harm
-            meta, _, wkb, columns = pyogrio.raw.read(location, layer=layer, force_2d=True, **chosen)
-        return meta, shapely.from_wkb(wkb, on_invalid="fix"), columns
+            return pyogrio.raw.read(
+                path, layer=layer, force_2d=True, return_fids=True, datetime_as_string=True, **chosen
+            )
 
-    meta, first, _ = read(max_features=1)
+    meta, _, first, _ = read(max_features=1, columns=[])
+    first = shapely.from_wkb(first, on_invalid="fix")
     crs = meta["crs"] if wkt and meta["crs"] and CRS.from_user_input(meta["crs"]) != CRS.from_wkt(wkt) else None
-    around = [_around(grid) for grid in grids if (grid.wkt if grid.is_georeferenced else None) == wkt]
+    crs = crs if crs and is_on_earth(CRS.from_user_input(crs)) else None
+    wrong_crs = PriorsamError(
+        f"{redact(location)} has coordinates that cannot be in its CRS, {str(crs)[:40]}. Assign the right CRS to it."
+    )
     try:
         if crs:
             reprojected(first, crs, GEOCENTRIC)
-        meta, shapes, columns = read(mask=_mask(around, wkt, crs))
-    except (pyogrio.errors.FeatureError, CPLE_BaseError):  # GDAL's filter fails on an open ring
-        meta, shapes, columns = read()
-    try:
-        shapes, rows = _single_parts(reprojected(shapes, crs, wkt) if crs else shapes)
     except CPLE_BaseError as error:
-        raise PriorsamError(
-            f"{redact(location)} has coordinates that cannot be in its CRS, {meta['crs'][:40]}. "
-            "Assign the right CRS to it."
-        ) from error
-    fields = {name: values[rows] for name, values in zip(meta["fields"], columns, strict=True)}
-    return shapely.STRtree(shapes), fields, not len(shapes) and bool(shapely.is_missing(first).all())
+        raise wrong_crs from error
+
+    def read_near(**chosen: Any) -> tuple[dict, np.ndarray, np.ndarray, list[np.ndarray]]:
+        around = [_around(grid) for grid in grids if _earthly_wkt(grid) == wkt]
+        try:
+            return read(mask=_mask(around, wkt, crs), **chosen)
+        except (pyogrio.errors.FeatureError, CPLE_BaseError):  # GDAL's filter fails on an open ring
+            return read(**chosen)
+
+    try:
+        meta, numbers, wkb, columns = read_near()
+        fields = dict(zip(meta["fields"], columns, strict=True))
+    except (ValueError, pyogrio.errors.FieldError):  # a value that cannot be read costs only its own field
+        (_, numbers, wkb, _), fields = read_near(columns=[]), {}
+        for name in pyogrio.read_info(path, layer=layer)["fields"]:
+            with suppress(ValueError, pyogrio.errors.FieldError):
+                [fields[name]] = read_near(columns=[name])[3]
+    shapes = shapely.from_wkb(wkb, on_invalid="fix")
+    try:
+        shapes, rows = single_parts(reprojected(shapes, crs, wkt) if crs else shapes)
+    except CPLE_BaseError as error:
+        raise wrong_crs from error
+    is_empty = not len(shapes) and bool(shapely.is_missing(first).all())
+    return shapely.STRtree(shapes), Features(shapes, fields, is_empty, numbers).taken(shapes, rows)
 
 
 def _mask(outlines: Iterable[shapely.Geometry], source: str | None, target: str | None) -> shapely.Geometry:
@@ -154,7 +152,7 @@ def _mask(outlines: Iterable[shapely.Geometry], source: str | None, target: str 
     return shapely.union_all(shapely.envelope(boxes))
 
 
-def _single_parts(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def single_parts(shapes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Valid shapes that are not empty, and the row that each came from."""
     shapes, rows = shapely.make_valid(shapes, method="structure", keep_collapsed=False), np.arange(len(shapes))
     while (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any():

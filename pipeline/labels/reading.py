@@ -1,16 +1,18 @@
-"""Labels of any kind, as class numbers on a scene's grid."""
+"""Opening a scene's labels, whatever their kind."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 import numpy as np
 
-from priorsam.pipeline.scenes.manifest import Manifest
-from priorsam.pipeline.scenes.raster_labels import RasterLabels
+from priorsam.pipeline.annotations.exports import read_export
+from priorsam.pipeline.files import exists
+from priorsam.pipeline.labels.rasters import ClassMasks, RasterLabels
+from priorsam.pipeline.labels.shapes import annotation_labels, vector_labels
+from priorsam.pipeline.scenes.layers import is_vector
+from priorsam.pipeline.scenes.manifest import LAYER, Manifest
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.tiles import Tiling, Window
-from priorsam.pipeline.scenes.vector_labels import VectorLabels
-from priorsam.pipeline.scenes.vectors import is_vector
 
 BLOCK = 1024  # pixels a side that are read at once
 
@@ -18,6 +20,8 @@ BLOCK = 1024  # pixels a side that are read at once
 class Labels(Protocol):
     label: str
     fingerprint: str
+    left_out: Mapping[str, set[object]]
+    """Features that count for nothing, by the reason."""
 
     @property
     def misses_image(self) -> bool: ...
@@ -30,7 +34,15 @@ def open_labels(scene: Scene, manifest: Manifest, location: str | None = None) -
     """The scene's `label`, or another file laid on the same scene."""
     location = location or scene.label
     assert location is not None, "callers take scenes from Source.labelled"
-    return (VectorLabels if is_vector(location) else RasterLabels)(location, scene, manifest)
+    if LAYER in location and not exists(location):
+        named = {land.layer: location.replace(LAYER, land.layer) for land in manifest.classes if land.layer}
+        files = {layer: file for layer, file in named.items() if exists(file)}
+        if any(map(is_vector, files.values())):
+            return vector_labels(location, scene, manifest, files)
+        return ClassMasks(location, scene, manifest, files)
+    if read_export(location):
+        return annotation_labels(location, scene, manifest)
+    return vector_labels(location, scene, manifest) if is_vector(location) else RasterLabels(location, scene, manifest)
 
 
 def count_classes(scene: Scene, labels: Labels) -> np.ndarray:

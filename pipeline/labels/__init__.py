@@ -1,0 +1,1 @@
+"""Labels of any kind, as class numbers on a scene's grid."""
