@@ -173,7 +173,7 @@ def test_unlike_imagery_is_refused_before_any_prior_is_built(mapped, tmp_path, p
     assert not (tmp_path / "s").exists()
 
 
-@pytest.mark.parametrize("name", ["v.gpkg", "v.geojson"])
+@pytest.mark.parametrize("name", ["v.gpkg", "v.geojson", "(1) v.gpkg"])
 def test_polygons_burned_back_equal_the_map(mapped, tmp_path, name):
     path, confidence, vector = mapped(write(tmp_path / "a.tif", PIXELS), vector=tmp_path / name, confidence=True)
     meta, _, wkb, columns = pyogrio.raw.read(vector)

@@ -1,6 +1,7 @@
 """Writing polygons for a GIS."""
 
 import io
+import re
 import warnings
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from priorsam.pipeline.outputs.output import Output
 from priorsam.pipeline.scenes.grid import Grid, is_on_earth
 from priorsam.pipeline.scenes.shapes import reprojected
 
+_LAYER_NAME = re.compile(r"(?i)(?!gpkg|sqlite_)[^\W_]")  # how GeoPackage lets one begin
 _DRIVERS = {".gpkg": "GPKG", ".geojson": "GeoJSON"}
 
 
@@ -33,6 +35,7 @@ def write_polygons(output: Output, shapes: np.ndarray, fields: Mapping[str, np.n
     shapes, crs = shapely.transform(shapes, grid.to_world), grid.world_crs and grid.world_crs.to_wkt()
     if driver == "GeoJSON" and crs and grid.is_placed:
         shapes, crs = reprojected(shapes, crs, "EPSG:4326"), "EPSG:4326"
+    name = output.path.stem
     is_multi = (shapely.get_type_id(shapes) > shapely.GeometryType.POLYGON).any()
     with warnings.catch_warnings(action="ignore"):  # about plain images having no CRS
         pyogrio.raw.write(
@@ -40,7 +43,7 @@ def write_polygons(output: Output, shapes: np.ndarray, fields: Mapping[str, np.n
             shapely.to_wkb(shapely.orient_polygons(shapes)),
             list(fields.values()),
             list(fields),
-            layer=output.path.stem,
+            layer=name if _LAYER_NAME.match(name) else f"layer {name}",
             driver=driver,
             geometry_type="MultiPolygon" if is_multi else "Polygon",
             crs=crs or None,
