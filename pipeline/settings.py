@@ -12,7 +12,14 @@ from priorsam.pipeline.files import read_text
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
 Precision = Literal["auto", "fp32", "bf16"]
-_STRING_OR_COMMENT = re.compile(r""" "(?:[^"\\\n]|\\.)*" | '[^'\n]*' | \#.* """, re.VERBOSE)
+_AS_TYPED = re.compile(
+    r"""
+    (?P<basic> "(?:[^"\\\n]|\\.)*" ) | '[^'\n]*' | \#.*
+    | "(?P<folder> [^"\n]* )\\" | [\u201c\u201d\u201e](?P<curly> .*? )[\u201c\u201d]
+    | (?P<truth> \b(?i:true|false)\b ) | (?P<space> [^\S\n] )
+    """,
+    re.VERBOSE,
+)
 
 
 class Settings(BaseModel):
@@ -29,16 +36,22 @@ class Settings(BaseModel):
 
 def read_toml(location: str) -> dict[str, Any]:
     try:
-        return tomllib.loads(_STRING_OR_COMMENT.sub(_keep_backslashes, read_text(location)))
+        return tomllib.loads(_AS_TYPED.sub(_as_meant, re.sub(r"\r\n?", "\n", read_text(location))))
     except tomllib.TOMLDecodeError as error:
         raise PriorsamError(f"{location} is not valid TOML: {error}.") from error
 
 
-def _keep_backslashes(token: re.Match[str]) -> str:
-    r"""In "images\tile.tif" people mean a Windows path, where TOML would read a tab."""
-    if not token[0].startswith('"'):
-        return token[0]
-    return re.sub(r'(\\[\\"]|\\u[0-9a-fA-F]{4})|\\', lambda escape: escape[1] or "\\\\", token[0])
+def _as_meant(token: re.Match[str]) -> str:
+    r"""In "images\tile.tif" people mean a Windows path, where TOML would read a tab. Word processors curl quotes."""
+    match token.lastgroup:
+        case "basic" | "folder" | "curly" as kind:
+            text = token[kind][1:-1] if kind == "basic" else token[kind]
+            return '"' + re.sub(r'(\\[\\"]|\\u[0-9a-fA-F]{4})|\\', lambda escape: escape[1] or "\\\\", text) + '"'
+        case "truth":
+            return token[0].lower()
+        case "space":
+            return " "
+    return token[0]
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> str:

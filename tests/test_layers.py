@@ -153,6 +153,14 @@ def test_one_band_in_other_units_is_named_by_check_train_and_predict():
                 call()
 
 
+def test_the_one_8_bit_scene_is_named_even_if_it_comes_first():
+    write("l.png", TRUTH)
+    for i in range(3):
+        write(f"{i}.tif", picture(TRUTH, i) * np.array(40 if i else 1, np.uint16 if i else np.uint8), place=i)
+    [fault] = check_data(write_manifest(Path(), scene_table("*.tif", "l.png"))).faults
+    assert "0.tif has uint8 pixels" in fault
+
+
 def test_a_run_learns_from_a_dsm_and_maps_a_higher_town_with_voids(trained):
     def town(name, seed, elevation):
         roofs = blocks(256, 256, seed) == 1

@@ -83,6 +83,19 @@ def test_mistakes_are_named_with_their_place(tmp_path, text, message):
         opened(tmp_path, text)
 
 
+@pytest.mark.parametrize(
+    "typed",
+    [
+        b'root = "top\\"\n[[scenes]]\nsplit = "Validation"\nimage = "new\\{n}.tif"\noptional = True',
+        "root = \u201ctop\u201d\r[[scenes]]\rsplit\u00a0= 'val' # it's\rimage = \u201cnew/{n}.tif\u201d".encode(),
+        'root = "top"\r\n[[scenes]]\r\nsplit = "VAL"\r\nimage = " new/{n}.tif "\r\n'.encode("utf-16"),
+    ],
+)
+def test_a_manifest_as_typed_or_saved_on_windows_is_a_clean_one(tmp_path, typed):
+    touch(tmp_path, "top/new/1.tif")
+    assert [(scene.name, scene.split) for scene in opened(tmp_path, typed).scenes] == [("new/1", "val")]
+
+
 def mock(folder, names, colour):
     """Each file differs, or two would be the same ground."""
     for name in names:

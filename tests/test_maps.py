@@ -3,6 +3,7 @@ import zipfile
 
 import numpy as np
 import pyogrio.raw
+import pyproj
 import pytest
 import rasterio
 import rasterio.features
@@ -38,7 +39,10 @@ from priorsam.model.inference.predictor import Predictor
 from priorsam.model.run import Run
 from priorsam.model.training.train import train
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.outputs.polygons import area_field
+from priorsam.pipeline.scenes.grid import Grid
 from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.scenes.shapes import transformed
 from priorsam.pipeline.scenes.tiles import Window
 
 TRUTH = blocks(150, 210, seed=7)
@@ -144,6 +148,37 @@ def test_every_real_sample_maps_onto_its_own_grid(shared, trained, tmp_path):
             assert (ours.crs, ours.transform, ours.shape) == (theirs.crs, theirs.transform, theirs.shape), path
             assert np.array_equal(ours.read(1) != 255, imagery.valid(Window(0, 0, *ours.shape))), path
     assert number > 15
+
+
+@pytest.mark.parametrize(
+    "place",
+    [
+        {"crs": 'LOCAL_CS["site",UNIT["foot",0.3048]]', "transform": ORIGIN @ Affine.scale(0.5 / 0.3048)},
+        {"crs": UTM, "gcps": [GroundControlPoint(2 * p.row, 2 * p.col, p.x, p.y, 0) for p in GCPS]},
+    ],
+)
+def test_finer_imagery_is_resampled_however_it_is_placed(mapped, tmp_path, place):
+    before = read(mapped(write(tmp_path / "a.tif", PIXELS))[0])
+    after, vector = mapped(
+        write(tmp_path / "b.tif", PIXELS.repeat(2, 1).repeat(2, 2), **place), "b.map.tif", vector=tmp_path / "v.gpkg"
+    )
+    assert (
+        np.array_equal(read(after)[::2, ::2], read(after)[1::2, 1::2])
+        and np.mean(read(after)[::2, ::2] == before) > 0.99
+    )
+    assert pyogrio.raw.read(vector, columns=["area_m2"])[3][0].sum() == pytest.approx(TRUTH.size / 4, rel=0.002)
+
+
+def test_areas_are_true_across_a_large_scene_in_web_mercator():
+    grid = Grid((1000, 1000), Affine(2000, 0, 0, 0, -2000, 9e6), rasterio.CRS.from_epsg(3857).to_wkt())
+    shapes = shapely.box(0, [0, 0, 900], [100, 1000, 100], [100, 1000, 1000])
+    in_degrees = rasterio.warp.transform_geom(
+        "EPSG:3857", "EPSG:4326", list(transformed(shapely.segmentize(shapes, 1), grid.transform))
+    )
+    geodesic = [
+        abs(pyproj.Geod(ellps="WGS84").geometry_area_perimeter(shapely.geometry.shape(s))[0]) for s in in_degrees
+    ]
+    assert area_field(shapes, grid)["area_m2"] == pytest.approx(geodesic, rel=1e-4)
 
 
 def test_next_years_flight_at_another_resolution_and_band_order(mapped, tmp_path):

@@ -1,6 +1,7 @@
 """Recognising an export, and laying its marks on an image."""
 
 import json
+import re
 from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -109,11 +110,18 @@ def _read(location: str, fingerprint: str) -> tuple[Export | None, dict[str, lis
 
 
 def _parse(location: str) -> Export | None:
-    head = read_head(location)
+    """Other files of these kinds lie among imagery, and their faults are none of ours."""
+    head = read_head(location).replace(b"\0", b"")
+    if not location.lower().endswith(".json") and not re.search(
+        rb"<annotations|\bnames\s*:|\bnc\s*:|\btrain\s*:", head
+    ):
+        return None
     if location.lower().endswith(".xml"):
-        return read_cvat(ElementTree.fromstring(read_bytes(location))) if b"<annotations" in head else None
+        return read_cvat(ElementTree.fromstring(read_bytes(location)))
     if location.lower().endswith(".json"):
-        if any(word in head for word in (b'"FeatureCollection"', b'"features"', b'"Topology"')) or not head:
+        if b'"FeatureCollection"' in head or not re.search(
+            rb'"(images|annotations|categories|licenses|info|shapes|imagePath)"', head
+        ):
             return None
         contents = json.loads(read_text(location))
         keys = contents.keys() if isinstance(contents, dict) else set()

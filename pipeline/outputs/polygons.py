@@ -10,8 +10,9 @@ from affine import Affine
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
-from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.scenes.grid import Grid, is_on_earth
 from priorsam.pipeline.scenes.raster import Raster
+from priorsam.pipeline.scenes.shapes import reprojected
 from priorsam.pipeline.scenes.tiles import Tiling, Window
 
 BLOCK = 512
@@ -64,8 +65,15 @@ def trace(raster: Raster, tolerance: float = 0, averaged: Raster | None = None) 
 
 def area_field(shapes: np.ndarray, grid: Grid) -> dict[str, np.ndarray]:
     """Square metres on the ground where the pixel size is known, and pixels otherwise."""
-    size = grid.pixel_size
-    return {"area_m2": shapely.area(shapes) * size[0] * size[1]} if size else {"area_px": shapely.area(shapes)}
+    if (size := grid.pixel_size) is None:
+        return {"area_px": shapely.area(shapes)}
+    if not is_on_earth(crs := grid.world_crs):
+        return {"area_m2": shapely.area(shapes) * size[0] * size[1]}
+    # A pixel's size changes across a large scene, so each shape is measured in an equal-area projection.
+    centre = reprojected(shapely.Point(grid.to_world(np.array([grid.shape[::-1]]) / 2)), crs, "EPSG:4326")
+    equal_area = f"+proj=laea +lat_0={centre.y} +lon_0={centre.x} +datum=WGS84"
+    placed = shapely.transform(shapely.segmentize(shapes, max(1, max(grid.shape) / 64)), grid.to_world)
+    return {"area_m2": shapely.area(reprojected(placed, crs, equal_area))}
 
 
 def _pieces(block: np.ndarray, window: Window) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

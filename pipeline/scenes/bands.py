@@ -1,5 +1,6 @@
 """Which bands a model reads, whatever order a file keeps them in, and how they become 8-bit colour."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import numpy as np
@@ -36,14 +37,20 @@ def existing(imagery: Imagery, bands: Sequence[int]) -> list[int]:
     return list(bands)
 
 
-def network_bands(scenes: Sequence[Scene], chosen: Sequence[int]) -> list[list[int]]:
+def network_bands(scenes: Sequence[Scene], chosen: Sequence[int], dtype: str | None = None) -> list[list[int]]:
     """For each training scene, the bands that match those `chosen` of the first, or all of its bands."""
     first = scenes[0].imagery
     bands = existing(first, chosen) if chosen else default_order(first.tags)
+    dtype = dtype or usual_dtype([scene.imagery for scene in scenes])
     for scene in scenes:
-        require_like(scene.imagery, first.dtype.name)
+        require_like(scene.imagery, dtype)
         require_extras(scene, [len(layer.bands) for layer in scenes[0].extras])
     return [matching(scene.imagery, first.tags, bands) for scene in scenes]
+
+
+def usual_dtype(images: Sequence[Imagery]) -> str:
+    """So that the odd scene is named, even if it comes first."""
+    return max(counts := Counter(image.dtype.name for image in images), key=counts.__getitem__, default="uint8")
 
 
 def require_extras(scene: Scene, counts: Sequence[int]) -> None:
@@ -76,8 +83,7 @@ def matching(imagery: Imagery, tags: Tags, bands: Sequence[int]) -> list[int]:
     if not comparable:
         raise PriorsamError(
             f"{imagery.raster.label} has the bands ({', '.join(imagery.tags.values())}), but the model needs those of "
-            "its "
-            f"training imagery ({', '.join(tags.values())}). Give imagery with those bands, tagged alike."
+            f"its training imagery ({', '.join(tags.values())}). Give imagery with those bands, tagged alike."
         )
     return [ours[place] for place in places]
 

@@ -13,7 +13,7 @@ from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, save_panels, scene_picture
 from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.progress import Progress, silent, track
-from priorsam.pipeline.scenes.bands import network_bands, sam_bands
+from priorsam.pipeline.scenes.bands import network_bands, sam_bands, usual_dtype
 from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
 from priorsam.pipeline.scenes.levels import common_levels
 from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
@@ -55,6 +55,7 @@ def check_data(
     priors = attempt_all(
         lambda values: PriorSettings.parse(values, f"{source.label} [priors]"), [contents.priors], faults
     )
+    dtype = usual_dtype(attempt_all(lambda scene: scene.imagery, source.scenes, faults))
     readable: list[Scene] = []
     bands: list[list[int]] = []
     labelled: list[tuple[Scene, Labels, np.ndarray]] = []
@@ -62,7 +63,7 @@ def check_data(
     def read_image(scene: Scene) -> Ground:
         scene.imagery.raster.check_whole()
         sam_bands(scene.imagery, priors[0].bands if priors else None)
-        own = network_bands([(readable or [scene])[0], scene], contents.bands)[1]
+        own = network_bands([(readable or [scene])[0], scene], contents.bands, dtype)[1]
         ground = ground_of(scene)
         readable.append(scene)
         bands.append(own)

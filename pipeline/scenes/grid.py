@@ -100,13 +100,17 @@ class Grid:
     @cached_property
     def pixel_size(self) -> tuple[float, float] | None:
         """A central pixel's height and width in metres on the ground, which map units often are not."""
-        if not self.is_georeferenced:
+        if not (self.is_placed and (crs := self.world_crs)) or (
+            self.transform.is_identity and not (self.gcps or self.rpcs)
+        ):
             return None
-        y, x = self.shape[0] / 2, self.shape[1] / 2
-        xs, ys = zip(*(self.transform @ point for point in ((x, y), (x, y + 1), (x + 1, y))), strict=True)
+        points = self.to_world(np.array(self.shape[::-1]) / 2 + [[0, 0], [0, 1], [1, 0]])
         try:
-            centre, below, beside = np.array(rasterio.warp.transform(self.crs, GEOCENTRIC, xs, ys, [0, 0, 0])).T
-        except CPLE_BaseError:
+            if is_on_earth(crs):
+                centre, below, beside = np.array(rasterio.warp.transform(crs, GEOCENTRIC, *points.T, [0, 0, 0])).T
+            else:
+                centre, below, beside = points * crs.units_factor[1]
+        except (CPLE_BaseError, CRSError):
             return None
         return float(np.linalg.norm(below - centre)), float(np.linalg.norm(beside - centre))
 
@@ -149,6 +153,18 @@ class Grid:
         if shape == self.shape:
             return self
         y_scale, x_scale = self.shape[0] / shape[0], self.shape[1] / shape[1]
+        if self.gcps:
+            return replace(
+                self,
+                shape=shape,
+                gcps=tuple((row / y_scale, column / x_scale, *place) for row, column, *place in self.gcps),
+            )
+        if self._by_rpcs:
+            rpcs = dict(self.rpcs)
+            for axis, scale in (("LINE", y_scale), ("SAMP", x_scale)):  # they count from the first pixel's centre
+                rpcs[f"{axis}_OFF"] = repr((float(rpcs[f"{axis}_OFF"]) + 0.5) / scale - 0.5)
+                rpcs[f"{axis}_SCALE"] = repr(float(rpcs[f"{axis}_SCALE"]) / scale)
+            return replace(self, shape=shape, rpcs=tuple(rpcs.items()))
         return replace(self, shape=shape, transform=self.transform @ Affine.scale(x_scale, y_scale), rpcs=())
 
     def window_transform(self, window: Window) -> Affine:

@@ -13,6 +13,7 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import content_hash, digest, exists, is_folder, is_remote, redact
 from priorsam.pipeline.scenes.folders import RASTER_SUFFIXES, visible_files
 from priorsam.pipeline.scenes.patterns import is_visible
+from priorsam.pipeline.scenes.raster import Raster
 
 _COMPANIONS = {
     ".shp": (".dbf", ".prj", ".DBF", ".PRJ"),
@@ -23,13 +24,16 @@ _COMPANIONS = {
 
 
 def is_vector(location: str) -> bool:
-    """A GeoPackage may hold a raster, and a damaged file gets its error where it is read as what it claims to be."""
-    if location.lower().endswith(RASTER_SUFFIXES) or not _main_files([location]):
+    """A damaged file gets its error where it is read as what its suffix claims."""
+    if location.lower().endswith(RASTER_SUFFIXES):
         return False
-    try:
-        return bool(layers_of(location)) or not location.lower().endswith(".gpkg")
-    except PriorsamError:
+    if _has_layers(location):
         return True
+    try:
+        Raster(location)
+    except PriorsamError:
+        return bool(_main_files([location]))
+    return False
 
 
 def vector_files(files: Sequence[str]) -> list[str]:
@@ -69,6 +73,8 @@ def _layers(location: str, fingerprint: str) -> dict[str, tuple[str, str]]:
         with zipfile.ZipFile(location) as archive:
             inside = [f"/vsizip/{{{location}}}/{name}" for name in archive.namelist() if is_visible(name)]
         paths = [path for path in _main_files(_with_databases(inside)) if _opens(path)] or [location]
+    elif location.lower().endswith(".gz"):
+        paths = [f"/vsigzip/{location}"]
     else:  # pyogrio cuts a path at "!" or ";", unless it is one of GDAL's own
         paths = [location if util.vsi_path(location) == location else f"/vsisubfile/0,{location}"]
     try:

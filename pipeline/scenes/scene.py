@@ -7,6 +7,7 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 import shapely
+from affine import Affine
 
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import digest
@@ -90,7 +91,13 @@ class Scene:
 
             shapes = polygons_on(self.aoi, self.imagery, self.sharing.get(self.aoi))
         else:
-            shapes = transformed(np.array([shapely.box(*self.aoi)]), ~grid.transform)
+            native = self.imagery.raster.grid
+            to_pixels = (
+                Affine.scale(*np.divide(grid.shape, native.shape)[::-1])
+                if grid.transform.is_identity
+                else ~grid.transform
+            )
+            shapes = transformed(np.array([shapely.box(*self.aoi)]), to_pixels)
         shapes = shapely.intersection(shapes, shapely.box(*Window(0, 0, *grid.shape).bounds))
         return shapely.STRtree(shapes[shapely.area(shapes) > 0])
 

@@ -61,6 +61,9 @@ def transformed[Shapes](shapes: Shapes, transform: Affine) -> Shapes:
 
 def reprojected[Shapes](shapes: Shapes, source: CRS | str, target: CRS | str) -> Shapes:
     def project(xy: np.ndarray) -> np.ndarray:
-        return np.column_stack(rasterio.warp.transform(source, target, xy[:, 0], xy[:, 1])) if len(xy) else xy
+        runs = (xy[start : start + 2**16] for start in range(0, len(xy), 2**16))  # rasterio answers in Python lists
+        return np.concatenate(
+            [xy[:0], *(np.column_stack(rasterio.warp.transform(source, target, *run.T)) for run in runs)]
+        )
 
     return shapely.transform(shapes, project)
