@@ -26,7 +26,7 @@ class Timed:
     def __init__(self, manifest, store, fusion, team, bf16):
         settings = TrainSettings(fusion=fusion, **SETTINGS)
         data = load_data(manifest, store, settings)
-        run = Run("unused", _record(settings, data, None))
+        run = Run("unused", _record(settings, data, None, None, "bf16" if bf16 else "fp32"))
         self.trainer = Trainer(run, PriorSamDBNet(run.record.architecture), data, team, bf16, compiled=False)
         self.batches = iter(self.trainer._loader(data.training, self.trainer._crop_numbers(0)))
 
