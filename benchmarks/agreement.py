@@ -66,7 +66,7 @@ def main():
     parser.add_argument("images", nargs="+", help="RGB tiles. NAME.MODEL.png beside one is taken as its fp32 SGO")
     parser.add_argument("--model", default="vit_h")
     options = parser.parse_args()
-    settings = PriorSettings(model=options.model)
+    settings = PriorSettings(preset="paper", model=options.model)
     rounded = MaskGenerator.load(options.model, CPU, torch.bfloat16)
     for path in map(Path, options.images):
         tile, reference = read_case(path, settings)

@@ -70,7 +70,7 @@ import os
 from priorsam.pipeline.priors.build import build_priors
 from priorsam.pipeline.sam.generator import MaskGenerator
 MaskGenerator.generate = lambda *arguments: os._exit(0)
-build_priors("town.tif", "first")
+build_priors("town.tif", "first", preset="paper")
 """
 CLI = [str(Path(sys.executable).with_name("priorsam"))]
 

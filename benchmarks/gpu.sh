@@ -15,7 +15,7 @@ export CUDA_VISIBLE_DEVICES=${first%%,*}
 priorsam demo --out "$work/demo" --device cuda  # first, since it fails at once where there is no GPU
 pytest "$here/../tests" -k cuda
 python "$here/priors.py" "$frame" --peers --device cuda
-priorsam priors build "$work/demo/town.toml" --out "$work/priors.zarr" --model vit_h --device cuda
+priorsam priors build "$work/demo/town.toml" --out "$work/priors.zarr" --preset paper --model vit_h --device cuda
 python "$here/network.py" "$work/demo/town.toml" "$work/priors.zarr" --rounds 20 --device cuda
-priorsam train "$work/demo/town.toml" --priors "$work/priors.zarr" --out "$work/run" --steps 20 --device cuda
+priorsam train "$work/demo/town.toml" --priors "$work/priors.zarr" --out "$work/run" --recipe full --steps 20 --device cuda
 python "$here/frame.py" "$work/run" "$frame" --device cuda

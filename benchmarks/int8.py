@@ -56,7 +56,7 @@ def main():
     parser.add_argument("--model", default="vit_h")
     options = parser.parse_args()
     settings, dtype, sam = (
-        PriorSettings(model=options.model),
+        PriorSettings(preset="paper", model=options.model),
         DTYPES[choose_precision("auto", CPU)],
         load_sam(options.model),
     )

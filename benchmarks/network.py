@@ -17,7 +17,7 @@ from priorsam.model.training.train import _record
 from priorsam.pipeline.devices import choose_device, choose_precision, describe_device, keep_freed_memory
 
 # Both prior losses are on, which is the most that a step can cost.
-SETTINGS = {"object_loss": 1.0, "boundary_loss": 0.1, "steps": 1000}
+SETTINGS = {"recipe": "full", "object_loss": 1.0, "boundary_loss": 0.1, "steps": 1000}
 
 
 class Timed:
@@ -42,7 +42,7 @@ class Timed:
         self.trainer._step(0, self)
         next(self.trainer.network.parameters()).sum().item()  # waits for the optimiser
         stepped = time.perf_counter()
-        self.trainer._logits(self.crop.to(self.trainer.team.device)).sum().item()
+        self.trainer._logits(self.crop).sum().item()
         return stepped - start, self.waited, time.perf_counter() - stepped
 
 
@@ -57,7 +57,7 @@ def main():
     keep_freed_memory()
     with join_team(choose_device(options.device)) as team:
         precision = choose_precision("auto", team.device)
-        print(f"{describe_device(team.device, precision)}, the default network and batch")
+        print(f"{describe_device(team.device, precision)}, the full recipe's network and batch")
         pair = [Timed(options.manifest, options.store, kind, team, precision == "bf16") for kind in ("none", "acmf")]
         rounds = [[timed.round() for timed in pair] for _ in range(options.rounds + 1)][1:]
     for name, part in (("step", 0), ("forward", 2)):

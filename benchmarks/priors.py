@@ -70,7 +70,7 @@ def main():
     rivals = {"stock": stock} | (peers(device) if options.peers else {})
     print(f"{describe_device(device, ', '.join(precisions))}, {torch.get_num_threads()} threads")
     for model in options.model:
-        settings = PriorSettings(model=model)
+        settings = PriorSettings(preset="paper", model=model)
         sides = {precision: ours(settings, device, precision) for precision in precisions}
         for path in options.images:
             tile = np.array(Image.open(path).convert("RGB"))[: settings.tile, : settings.tile]

@@ -66,7 +66,9 @@ def mosaic(folder, side, places, source_side=2000):
 
 def plan(source, store):
     """One shard of very many, so that the scenes are recorded and a single tile is built."""
-    report = build_priors(source, store, options=BuildOptions(device="cpu", segmenter=Constant(), shard=(0, 10**9)))
+    report = build_priors(
+        source, store, options=BuildOptions(device="cpu", segmenter=Constant(), shard=(0, 10**9)), tile=512
+    )
     return f"{report.tiles_total:,} tiles"
 
 

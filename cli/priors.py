@@ -4,7 +4,7 @@ import json
 import re
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 from typer import BadParameter, Exit, Option, Typer
 
@@ -20,16 +20,17 @@ def build(
     out: Annotated[str, Option(metavar="STORE", help="The Zarr store: a folder or an s3:// URL.")],
     root: options.Root = None,
     nodata: options.Nodata = None,
+    preset: Annotated[Literal["paper"] | None, Option(help="The defaults of the settings below.")] = None,
     model: options.Model = None,
     checkpoint: options.Checkpoint = None,
-    tile: Annotated[int | None, Option(help="Pixels a side that SAM sees at once.", show_default="512")] = None,
+    tile: Annotated[int | None, Option(help="Pixels a side that SAM sees at once.", show_default="1024")] = None,
     bands: Annotated[str | None, Option(metavar="R,G,B", help="Bands for SAM.", show_default="by colour tags")] = None,
-    stability: Annotated[float | None, Option(help="Lower covers more ground.", show_default="0.96")] = None,
+    stability: Annotated[float | None, Option(help="Lower covers more ground.", show_default="0.75")] = None,
     max_objects: Annotated[int | None, Option(help="Per 256 x 256 px.", show_default="50")] = None,
     min_area: Annotated[int | None, Option(help="Smallest object, in pixels.", show_default="50")] = None,
-    points_per_side: Annotated[int | None, Option(help="Of the grid of prompts.", show_default="32")] = None,
+    points_per_side: Annotated[int | None, Option(help="Of the grid of prompts.", show_default="16")] = None,
     predicted_iou: Annotated[
-        float | None, Option(help="Lowest quality that SAM may give a mask.", show_default="0.88")
+        float | None, Option(help="Lowest quality that SAM may give a mask.", show_default="0.7")
     ] = None,
     nms_iou: Annotated[float | None, Option(help="Box overlap that makes a duplicate.", show_default="0.7")] = None,
     device: options.Device = "auto",
@@ -62,6 +63,7 @@ def build(
         dry_run,
     )
     settings = options.given(
+        preset=preset,
         model=model,
         tile=tile,
         bands=bands and bands.split(","),

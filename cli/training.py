@@ -12,7 +12,7 @@ from priorsam.cli.console import reporting
 app = Typer()
 weights = Typer(help="Manage pretrained weights.", no_args_is_help=True)
 
-Backbone = Annotated[str | None, Option(metavar="NAME", help="A timm model.", show_default="Swin-S")]
+Backbone = Annotated[str | None, Option(metavar="NAME", help="A timm model.", show_default="DINOv2-S")]
 
 
 @app.command()
@@ -23,7 +23,10 @@ def train(
         str | None, Option(metavar="STORE", help="The prior store. Not needed with --fusion none.")
     ] = None,
     root: options.Root = None,
-    recipe: Annotated[Literal["default", "paper"] | None, Option(help="The defaults of the settings below.")] = None,
+    recipe: Annotated[
+        Literal["default", "frozen", "full", "paper"] | None,
+        Option(help="The defaults of the settings below.", show_default="frozen"),
+    ] = None,
     config: Annotated[Path | None, Option(metavar="FILE", help="Settings in TOML. Flags override it.")] = None,
     init: Annotated[Path | None, Option(metavar="RUN", help="Start from this run's weights.")] = None,
     backbone: Backbone = None,
@@ -34,13 +37,15 @@ def train(
     ssp: Annotated[
         Literal["shared", "independent"] | None, Option(help="One adapter, or one a scale.", show_default="shared")
     ] = None,
-    width: Annotated[int | None, Option(help="The decoder's channels.", show_default="256")] = None,
+    width: Annotated[int | None, Option(help="The decoder's channels.", show_default="64")] = None,
     crop: Annotated[int | None, Option(help="64, 128, 256 or 512 px.", show_default="256")] = None,
-    epochs: Annotated[int | None, Option(help="The run's length.", show_default="60")] = None,
-    steps: Annotated[int | None, Option(help="The run's length in optimiser steps, in place of epochs.")] = None,
+    epochs: Annotated[int | None, Option(help="The run's length.")] = None,
+    steps: Annotated[
+        int | None, Option(help="The run's length in optimiser steps, in place of epochs.", show_default="600")
+    ] = None,
     batch_size: Annotated[int | None, Option(help="Crops a step, over all processes.", show_default="8")] = None,
     accumulate: Annotated[int | None, Option(help="Passes a step, to save memory.", show_default="1")] = None,
-    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="0.001")] = None,
+    learning_rate: Annotated[float | None, Option(help="The peak rate.", show_default="0.002")] = None,
     object_loss: Annotated[float | None, Option(help="Its weight. The paper's is 1.", show_default="0")] = None,
     boundary_loss: Annotated[float | None, Option(help="Its weight. The paper's is 0.1.", show_default="0")] = None,
     prior_dropout: Annotated[float | None, Option(help="Share of crops shown no priors.", show_default="0.15")] = None,

@@ -64,6 +64,8 @@ class RunRecord(Settings):
     seen: tuple[Ground, ...]
     """The ground that trained and selected these weights, or the weights that they started from."""
     versions: dict[str, str]
+    trust: tuple[float, ...] = ()
+    """For each class, the weight of an object's mean where the object is mostly that class. Empty for no voting."""
     initial_run: str | None = None
     precision: str | None = None
     block_keys: tuple[str, ...] = ()
@@ -74,7 +76,7 @@ class RunRecord(Settings):
         """What decides a map, beside the weights."""
         legend = [(land.name, land.color) for land in self.classes]
         priors = self.priors and (self.priors.settings, self.priors.weights)
-        return digest([self.architecture, legend, self.imagery, priors])
+        return digest([self.architecture, legend, self.imagery, priors, self.trust])
 
 
 @dataclass(frozen=True)
@@ -115,6 +117,9 @@ class Run:
             ) from error
         if version > FORMAT_VERSION:
             raise PriorsamError(f"{folder} has format {version}, from a newer priorsam. Upgrade priorsam.")
+        if values.get("settings", {}).get("recipe") == "default":  # format 1, which had no voting
+            values["settings"]["recipe"] = "full"
+        values.get("settings", {}).setdefault("voting", False)
         return cls(folder, RunRecord.parse(values, path))
 
     def save_record(self) -> None:

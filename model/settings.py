@@ -1,23 +1,24 @@
-"""What decides a training run, and the two recipes."""
+"""What decides a training run, and the recipes."""
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 
 from priorsam.model.network.acmf import FusionKind
 from priorsam.model.network.encoder import SWIN_S
+from priorsam.model.network.vit import DINOV2_S, is_plain_vit
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.settings import Settings
 
 
 class TrainSettings(Settings):
-    """The defaults are the default recipe's. Another `recipe` supplies its own."""
+    """The defaults are those of the recipe `full`. Another `recipe`, named or implied, supplies its own."""
 
-    recipe: Literal["default", "paper"] = "default"
+    recipe: Literal["frozen", "full", "paper"] = "frozen"
 
     backbone: str = SWIN_S
-    """Any timm model with maps at strides 4 to 32."""
+    """A plain ViT, or any timm model with maps at strides 4 to 32."""
     pretrained: bool = True
     fusion: FusionKind = "acmf"
     ssp: Literal["shared", "independent"] = "shared"
@@ -25,6 +26,8 @@ class TrainSettings(Settings):
     """Before the head, each pixel also sees the mean features of its object."""
     object_edges: bool = True
     """Outside training, logits are enlarged without blurring across the edges of objects."""
+    voting: bool = True
+    """In a map, each pixel also hears the mean of its whole object, as far as validation has learnt to trust it."""
     width: int = Field(default=256, ge=8)
     """Channels of the fused maps and the decoder."""
     crop: Literal[64, 128, 256, 512] = 256
@@ -66,10 +69,21 @@ class TrainSettings(Settings):
     @model_validator(mode="before")
     @classmethod
     def _from_recipe(cls, values: Any) -> Any:
-        return {**_recipe(values), **values} if isinstance(values, Mapping) else values
+        if not isinstance(values, Mapping):
+            return values
+        length = {"steps": None} if "epochs" in values else {}
+        return {**RECIPES.get(recipe := _recipe_of(values), {}), **length, **values, "recipe": recipe}
+
+    @model_validator(mode="after")
+    def _can_be_frozen(self) -> Self:
+        if self.recipe == "frozen" and (self.backbone_rate or not is_plain_vit(self.backbone)):
+            raise ValueError("the recipe `frozen` needs a plain ViT and no `backbone_rate`. Use `full`")
+        return self
 
 
+FROZEN_RECIPE = {"backbone": DINOV2_S, "backbone_rate": 0.0, "width": 64, "steps": 600, "learning_rate": 2e-3}
 PAPER_RECIPE = {
+    "voting": False,
     "object_pooling": False,
     "object_edges": False,
     "epochs": 200,
@@ -87,8 +101,7 @@ PAPER_RECIPE = {
     "prior_dropout": 0.0,
     "jitter": 0.0,
 }
-
-
+RECIPES: dict[str, Mapping[str, Any]] = {"frozen": FROZEN_RECIPE, "paper": PAPER_RECIPE}
 PRIOR_SETTINGS = ("ssp", "object_loss", "boundary_loss", "prior_dropout")
 
 
@@ -100,17 +113,28 @@ def choose_settings(
     """
     given: dict[str, Any] = {}
     for values, origin in stated:
-        TrainSettings.parse(values, origin)
+        TrainSettings.parse({**values, "recipe": "full"}, origin)
         if values.get("steps") is not None and "epochs" in values:
             raise PriorsamError(f"{origin}: `steps` and `epochs` both give the run's length. Leave one out.")
         given |= {"steps": None, **values} if "epochs" in values else values
-        usual = TrainSettings(recipe=given.get("recipe", "default"))
+        usual = TrainSettings.parse({"recipe": given.get("recipe", "full")}, origin)
         idle = [key for key in PRIOR_SETTINGS if values.get(key) and values[key] != getattr(usual, key)]
         if idle and given.get("fusion") == "none":
             raise PriorsamError(f"{origin}: `{idle[0]}` needs priors, and `fusion` is none. Leave one out.")
-    kept = stored.model_dump() if stored and given.get("recipe", stored.recipe) == stored.recipe else {}
-    return TrainSettings.parse({**inherited, **_recipe(given), **kept, **given}, "Training settings")
+    if given.get("recipe") == "default":
+        del given["recipe"]
+    # A run that has yet to save anything may be given a backbone that implies another recipe.
+    implied = _recipe_of(given) if "recipe" in given or _recipe_of(given) == "full" else None
+    if stored and "recipe" not in given and stored.recipe != "frozen":
+        implied = None
+    kept = stored.model_dump() if stored and implied in (None, stored.recipe) else {}
+    paper = PAPER_RECIPE if given.get("recipe") == "paper" else {}
+    return TrainSettings.parse({**inherited, **paper, **kept, **given}, "Training settings")
 
 
-def _recipe(values: Mapping[str, Any]) -> Mapping[str, Any]:
-    return PAPER_RECIPE if values.get("recipe") == "paper" else {}
+def _recipe_of(values: Mapping[str, Any]) -> Any:
+    """Unless one is named, `frozen` wherever it can honour the other settings."""
+    if values.get("recipe", "default") != "default":
+        return values["recipe"]
+    trains_backbone = values.get("backbone_rate") or values.get("pretrained") is False
+    return "frozen" if is_plain_vit(str(values.get("backbone", DINOV2_S))) and not trains_backbone else "full"

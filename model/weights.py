@@ -6,14 +6,14 @@ import timm
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.network.encoder import SWIN_S
+from priorsam.model.network.vit import DINOV2_S
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import full_disk
 from priorsam.pipeline.priors.settings import SamModel
 from priorsam.pipeline.sam.weights import fetch_sam
 
 
-def fetch_weights(model: SamModel = "vit_h", backbone: str = SWIN_S) -> Path:
+def fetch_weights(model: SamModel = "vit_h", backbone: str = DINOV2_S) -> Path:
     """Fill the Hugging Face cache with SAM and a backbone, and return that folder."""
     new_network(Architecture(classes=2, backbone=backbone), pretrained=True)
     fetch_sam(model)

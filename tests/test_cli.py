@@ -70,7 +70,7 @@ def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path):
 
 
 def test_the_demo_runs_the_real_stages(tmp_path, monkeypatch):
-    monkeypatch.setattr(demo, "DISTRICTS", {"train": (512, 512), "test": (512, 512)})  # a third less SAM
+    monkeypatch.setattr(demo, "DISTRICTS", {"train": (512, 512), "test": (512, 512)})
     monkeypatch.setitem(demo.TRAINING, "steps", 50)
     monkeypatch.chdir(tmp_path)
     printed = run("demo")

@@ -75,10 +75,10 @@ def test_the_sweep_equals_blending_the_whole_scene_at_once(height, width, overla
         classes = np.zeros((height, width), int)
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(windows, "PANEL", panel)
-            for strip in windows.sweep(
+            for window, blend in windows.sweep(
                 (height, width), 16, overlap, 3, lambda window: True, predict_row, lambda pixels: None
             ):
-                classes[strip.window.slices] += strip.classes + 1
+                classes[window.slices] += blend.argmax(0) + 1
         return classes - 1
 
     ramp = np.minimum(np.minimum(np.arange(16), np.arange(16)[::-1]) + 0.5, overlap) ** 2

@@ -41,7 +41,7 @@ def rows(path):
 def test_the_store_is_complete_and_holds_the_priors_of_today():
     assert build_priors("m.toml", "priors.zarr", options=BUILD).tiles_built == 0
     assert store_status("priors.zarr", verify=True).tiles_done == 18
-    build("m.toml", "new.zarr", stability=0.9)
+    build("m.toml", "new.zarr", preset="paper", stability=0.9)
     for array in ("train/sgo", "val/sgb", "test/sgo"):
         assert np.array_equal(*(zarr.open_array(f"{store}.zarr/{array}")[:] for store in ("priors", "new")))
 

@@ -36,7 +36,7 @@ from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.sam.weights import load_sam, weights_identity
 
 CPU = torch.device("cpu")
-SPARSE = PriorSettings(model="vit_b", points_per_side=7, stability=0.9, max_objects=12)
+SPARSE = PriorSettings(preset="paper", model="vit_b", points_per_side=7, stability=0.9, max_objects=12)
 TILE = np.ascontiguousarray(np.moveaxis(draw_town(301, 350, seed=3)[0], 0, 2))
 
 
@@ -171,7 +171,7 @@ class Waits(TorchFunctionMode):
 def test_at_gpu_batch_sizes_a_tile_waits_for_the_device_at_most_ten_times(generator, monkeypatch):
     # A sixteenth of the prompts, in as many batches. With these filters every prompt is upscaled.
     monkeypatch.setattr(generator, "batches", Batches(*(size // 16 for size in astuple(BATCHES["cuda"]))))
-    settings = PriorSettings(points_per_side=8, predicted_iou=0, stability=0.5)
+    settings = PriorSettings(preset="paper", points_per_side=8, predicted_iou=0, stability=0.5)
     _geometry(TILE.shape[:2], settings.points_per_side, CPU)  # made once for all tiles of a shape
     with Waits() as waits:
         assert paint_objects(generator, TILE, settings).max() > 10
@@ -182,7 +182,9 @@ def test_at_gpu_batch_sizes_a_tile_waits_for_the_device_at_most_ten_times(genera
 def test_masks_under_the_smallest_area_are_dropped(generator, embedding, monkeypatch):
     monkeypatch.setattr(generator, "embed", lambda tile: embedding)
     areas = generator.generate(None, TILE.shape[:2], MaskFilters(4, 0.5, 0.5)).areas
-    settings = PriorSettings(points_per_side=4, predicted_iou=0.5, stability=0.5, min_area=int(areas.median()))
+    settings = PriorSettings(
+        preset="paper", points_per_side=4, predicted_iou=0.5, stability=0.5, min_area=int(areas.median())
+    )
     assert paint_objects(generator, TILE, settings).max() == (areas >= settings.min_area).sum() < len(areas)
 
 
@@ -201,7 +203,7 @@ def test_running_out_of_memory_halves_the_batch(generator, embedding, monkeypatc
 
 def test_a_tile_with_no_masks_is_all_zero(generator, embedding, monkeypatch):
     monkeypatch.setattr(generator, "embed", lambda tile: embedding)
-    ids = paint_objects(generator, TILE, PriorSettings(points_per_side=1, stability=1, predicted_iou=1))
+    ids = paint_objects(generator, TILE, PriorSettings(preset="paper", points_per_side=1, stability=1, predicted_iou=1))
     assert ids.shape == TILE.shape[:2] and not ids.any()
 
 
@@ -220,7 +222,13 @@ def test_a_checkpoint_in_metas_format_is_the_same_weights(tmp_path):
 
 def test_real_imagery_matches_the_stored_stock_result(shared, tmp_path):
     case, model = "oblong", "vit_b"
-    build_priors(shared / f"reference/{case}.png", tmp_path / "s", model=model, options=BuildOptions(precision="fp32"))
+    build_priors(
+        shared / f"reference/{case}.png",
+        tmp_path / "s",
+        preset="paper",
+        model=model,
+        options=BuildOptions(precision="fp32"),
+    )
     scene, reference = (
         zarr.open_group(tmp_path / "s", mode="r")[case],
         np.array(Image.open(shared / f"reference/{case}.{model}.png")),

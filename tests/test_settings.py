@@ -45,6 +45,7 @@ TRAINING = {
     "ssp": ("independent", {}),
     "object_pooling": (False, {}),
     "object_edges": (False, {}),
+    "voting": (False, {}),
     "width": (8, {}),
     "crop": (128, {}),
     "epochs": (2, {"steps": None, "epochs": 1}),
@@ -99,11 +100,11 @@ def outcome(tmp_path_factory):
                 figures = ({"val_loss": 1 / step, "val_miou": 1 / step, "val_oa": 1} for step in range(1, 9))
                 patch.setattr(loop, "MIN_VALIDATION_STEPS", 1)
                 patch.setattr(loop.Trainer, "validate", lambda self: next(figures))
-            patch.setattr(loop.Journal, "write_best", lambda *_: None)  # the report says enough, and this draws
+            patch.setattr("priorsam.model.training.journal.save_panels", lambda *_: None)  # slow, and not compared
             patch.setattr(loop.Journal, "write_metrics", lambda *_: None)
             report = train(manifest, out, priors=folder / "s", device="cpu", precision="fp32", **settings)
         (out / "checkpoint.pt").unlink()
-        return report
+        return report, Run.open(out).record.trust
 
     return lambda settings: run(**TINY | {"steps": 3, "batch_size": 4} | settings)
 
@@ -125,7 +126,7 @@ def test_each_prior_setting_changes_the_objects():
     generator.embed = lambda framed, embed=generator.embed: (
         embedding.get(0) if embedding else embedding.setdefault(0, embed(framed))
     )
-    usual = {"points_per_side": 6, "stability": 0.93}
+    usual = {"preset": "paper", "points_per_side": 6, "stability": 0.93}
     before = paint_objects(generator, tile, PriorSettings(**usual))
     for name, value in PRIORS.items():
         assert not np.array_equal(before, paint_objects(generator, tile, PriorSettings(**usual | {name: value}))), name
@@ -179,6 +180,26 @@ def test_a_recipe_is_the_same_in_python():
         1,
         4,
     )
+
+
+@pytest.mark.parametrize(
+    ("settings", "recipe"),
+    [
+        ({}, "frozen"),
+        ({"recipe": "default", "backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "frozen"),
+        ({"backbone": "resnet18"}, "full"),
+        ({"backbone_rate": 0.1}, "full"),
+    ],
+)
+def test_settings_that_only_the_full_recipe_honours_imply_it(settings, recipe):
+    assert TrainSettings(**settings).recipe == recipe and TrainSettings(**settings, epochs=3).steps is None
+
+
+def test_the_papers_preset_is_the_first_releases_defaults_and_a_store_keeps_it(tmp_path):
+    image, options = write(tmp_path / "a.tif", picture(blocks(64, 64))), BuildOptions(segmenter=Regions())
+    build_priors(image, tmp_path / "s", preset="paper", options=options)
+    kept = build_priors(image, tmp_path / "s", options=options).settings.model_dump()
+    assert list(kept.values()) == ["vit_h", 512, None, 0.96, 50, 50, 32, 0.88, 0.7]
 
 
 def test_a_run_supplies_what_is_left_out_and_goes_on_after_an_early_stop(trained, tmp_path, monkeypatch):

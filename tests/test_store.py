@@ -75,7 +75,7 @@ def test_a_renamed_image_keeps_its_priors(image, store, tmp_path):
 
 
 def test_other_settings_are_refused_by_name(image, store):
-    with pytest.raises(PriorsamError, match=r"tile 64, not 128; stability 0\.96, not 0\.9"):
+    with pytest.raises(PriorsamError, match=r"tile 64, not 128; stability 0\.75, not 0\.9"):
         build(image, store, tile=128, stability=0.9)
 
 

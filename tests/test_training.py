@@ -146,7 +146,7 @@ def test_a_run_continues_only_with_the_same_settings_labels_and_priors(tmp_path)
     assert train(manifest, run, **settings) == train(manifest, run, **settings)
     for change, message in (
         ({"seed": 1}, "seed 0, not 1"),
-        ({"priors": tmp_path / "other"}, r"stability 0\.96, not 0\.5"),
+        ({"priors": tmp_path / "other"}, r"stability 0\.75, not 0\.5"),
     ):
         with pytest.raises(PriorsamError, match=message):
             train(manifest, run, **settings | change)
@@ -212,7 +212,7 @@ def test_a_run_from_any_device_maps_alike_there_and_on_a_cpu(trained, tmp_path, 
     ("settings", "message"),
     [
         ({"backbone": "resnet1"}, "no backbone called 'resnet1'"),
-        ({"backbone": "test_vit"}, "cannot be the backbone"),
+        ({"backbone": "mixer_s32_224"}, "cannot be the backbone"),
         ({"accumulate": 3}, "does not divide"),
         ({"epoch": 3}, "unknown key 'epoch'"),
         ({"priors": None}, "needs --priors"),

@@ -33,13 +33,7 @@ from priorsam.pipeline.scenes.source import open_manifest
 DISTRICTS = {"train": (512, 1024), "test": (512, 512)}
 HEADING = "# A synthetic town, drawn by `priorsam demo`."
 PIXEL, CRS = 0.3, "EPSG:32632"
-TRAINING: dict[str, Any] = {
-    "backbone": "resnet18.a1_in1k",
-    "width": 48,
-    "crop": 128,
-    "steps": 120,
-    "learning_rate": 3e-3,
-}
+TRAINING: dict[str, Any] = {"crop": 128, "steps": 120}
 
 
 @dataclass(frozen=True)
@@ -67,7 +61,7 @@ def run_demo(
     _write_town(manifest)
     log.info("2/4 Building priors with SAM ViT-B.")
     build_priors(manifest, store, options=options, progress=progress)
-    log.info("3/4 Training a small network.")
+    log.info("3/4 Training on a frozen DINOv2.")
     train(
         manifest,
         run,

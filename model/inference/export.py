@@ -37,7 +37,11 @@ def export_onnx(run: Location, out: Location, *, overwrite: bool = False) -> Non
     assert program is not None
     for node in program.model.graph.all_nodes():
         node.metadata_props.clear()  # stack traces, with this machine's paths
-    facts = {"classes": [land.name for land in record.classes], "imagery": record.imagery.model_dump()}
+    facts = {
+        "classes": [land.name for land in record.classes],
+        "imagery": record.imagery.model_dump(),
+        "trust": record.trust,
+    }
     program.model.metadata_props.update(
         priorsam=str(output.stamp), **{key: json.dumps(value) for key, value in facts.items()}
     )

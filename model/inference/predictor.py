@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property, partial
-from itertools import batched
+from itertools import batched, starmap
 
 import numpy as np
 import torch
@@ -12,7 +12,8 @@ from torch import Tensor
 
 from priorsam.model.inference.matching import MatchedScene, match_scene
 from priorsam.model.inference.priors import obtain_priors, stored_priors
-from priorsam.model.inference.windows import Strip, sweep
+from priorsam.model.inference.voting import voted
+from priorsam.model.inference.windows import Strip, finish, sweep
 from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.run import Run
 from priorsam.pipeline.devices import choose_device, choose_precision, describe_device, keep_freed_memory
@@ -117,7 +118,14 @@ class Predictor:
 
         predict = partial(self._predict_row, scene, priors)
         overlap = math.ceil(size * self.options.overlap)
-        for strip in sweep(shape, size, overlap, len(self.record.classes), has_imagery, predict, advance):
+        voters = priors if any(self.record.trust) else None
+        tile = voters.tiling.size if voters else 1
+        blends = sweep(shape, size, overlap, len(self.record.classes), has_imagery, predict, advance, tile)
+        if voters:
+            blends = voted(
+                blends, voters.tiling, lambda own: voters.read_ids(own) * scene.working.valid(own), self.record.trust
+            )
+        for strip in starmap(finish, blends):
             target = covered_by(strip.window, shape, native_shape)
             for window in parts(target, PIECE):
                 source, pick = nearest(window, native_shape, shape)

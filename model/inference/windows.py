@@ -8,15 +8,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from priorsam.model.inference.voting import Blend
 from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.tiles import Shape, Window
 
 PANEL = 4096
+MAX_GATHERED = 2**25  # probabilities that wait to vote, unless one tile has more
 
 
 @dataclass(frozen=True)
 class Strip:
-    """Finished rows of one panel."""
+    """A finished part of a map."""
 
     window: Window
     classes: np.ndarray
@@ -36,17 +38,19 @@ def sweep(
     has_imagery: Callable[[Window], bool],
     predict: Callable[[list[Window]], Iterator[tuple[Window, np.ndarray]]],
     advance: Callable[[int], None],
-) -> Iterator[Strip]:
+    tile: int = 1,
+) -> Iterator[Blend]:
     """`predict` takes a row of windows, and yields (classes, size, size) probabilities for those it finds imagery in.
 
-    `advance` hears of each stretch of pixels passed.
+    `advance` hears of each stretch of pixels passed. Panels are whole multiples of `tile`.
     """
     # A window's say fades to nothing at its edge, where it sees the least context.
     ramp = np.minimum(np.arange(size) + 0.5, np.arange(size)[::-1] + 0.5).clip(max=overlap).astype(np.float32) ** 2
     taper = ramp[:, None] * ramp
     tops, all_lefts = (origins(length, size, overlap) for length in shape)
-    for start in range(0, shape[1], PANEL):
-        end = min(start + PANEL, shape[1])
+    panel = tile * max(1, min(PANEL, MAX_GATHERED // (classes * tile)) // tile)
+    for start in range(0, shape[1], panel):
+        end = min(start + panel, shape[1])
         lefts = [left for left in all_lefts if start - size < left < end]
         sums, filled_to = np.zeros((classes, size, lefts[-1] + size - lefts[0]), np.float32), 0
         for top, next_top in zip(tops, [*tops[1:], shape[0]], strict=True):
@@ -57,12 +61,13 @@ def sweep(
                     filled_to = window.bottom
             rows = next_top - top
             if filled_to > top:
-                yield _finish(Window(top, start, rows, end - start), sums[:, :rows, start - lefts[0] : end - lefts[0]])
+                done = sums[:, :rows, start - lefts[0] : end - lefts[0]]
+                yield Window(top, start, rows, end - start), done / np.maximum(done.sum(0), 1e-30)
                 sums[:, : size - rows], sums[:, size - rows :] = sums[:, rows:], 0
             advance(rows * (end - start))
 
 
-def _finish(window: Window, sums: np.ndarray) -> Strip:
+def finish(window: Window, sums: np.ndarray) -> Strip:
     total = sums.sum(0)
     seen = total > 0
     confidence = np.rint(100 * sums.max(0) / np.where(seen, total, 1))

@@ -39,20 +39,24 @@ class Gates(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, width: int, classes: int, object_pooling: bool, object_edges: bool) -> None:
+    def __init__(self, width: int, classes: int, object_pooling: bool, object_edges: bool, tokens: int = 0) -> None:
         super().__init__()
         self.levels = nn.ModuleList([Level(width, (6, 12)), Level(width, (2,)), Level(width, (2,))])
         self.gates = Gates(width)
         self.head = nn.Conv2d(width, classes, 3, padding=1)
         self.pooling = ObjectPooling(width) if object_pooling else None
         self.object_edges = object_edges
+        # A linear classifier on a ViT's tokens is right from the first steps, and the rest learns what it misses.
+        self.direct = nn.Conv2d(tokens, classes, 1) if tokens else None
 
-    def forward(self, fused: list[Tensor], sgo: Tensor | None) -> Tensor:
+    def forward(self, fused: list[Tensor], sgo: Tensor | None, tokens: Tensor | None = None) -> Tensor:
         """Fused maps, finest first, to logits at four times the finest."""
         x = fused[-1]
         for level, finer in zip(self.levels, reversed(fused[:-1]), strict=True):
             x = level(x, finer, self.gates)
         logits = self.head(self.pooling(x, sgo) if self.pooling else x).float()
+        if self.direct:
+            logits = logits + F.interpolate(self.direct(tokens).float(), scale_factor=4, mode="bilinear")
         if self.object_edges and sgo is not None and not self.training:
             return enlarge_to_edges(logits, sgo)
         return F.interpolate(logits, scale_factor=4, mode="bilinear")

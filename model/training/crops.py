@@ -3,15 +3,18 @@
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.utils.data import Dataset, DistributedSampler, RandomSampler, Sampler
 
+from priorsam.model.network.vit import TOKEN_STRIDE
 from priorsam.model.training.cells import Cell, Place
 from priorsam.model.training.staging import StagedScene
+from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.arrays import ScenePriors
 from priorsam.pipeline.scenes.manifest import IGNORE
@@ -30,8 +33,15 @@ class Crop(NamedTuple):
     sgb: Tensor
     """bool."""
 
-    def to(self, device: torch.device) -> "Crop":
-        return Crop(*(part.to(device, non_blocking=True) for part in self))
+
+class FeatureCrop(NamedTuple):
+    """A `Crop` with the tokens of a frozen encoder."""
+
+    image: Tensor
+    label: Tensor
+    sgo: Tensor
+    sgb: Tensor
+    tokens: Tensor
 
 
 @dataclass(frozen=True)
@@ -42,9 +52,12 @@ class CropReader:
     size: int
     extra_bands: int = 0
     """The last bands, which may have voids and are not jittered: a height does not vary with the light."""
+    features: Sequence[ChunkedArray] | None = None
+    """Each scene's tokens. Windows then lie on the grid of tokens."""
 
     def read(self, scene: int, window: Window) -> list[np.ndarray]:
-        """Image, label, SGO, SGB and validity, padded where the window overhangs the scene."""
+        """Image, label, SGO, SGB and validity, padded where the window overhangs the scene, and any tokens."""
+        tokens = self._tokens(scene, window)
         window = window.clipped(self.staged[scene].shape)
         pixels, label, valid = self.staged[scene].read(window)
         if self.priors is None or not valid.any():
@@ -52,12 +65,36 @@ class CropReader:
         else:
             sgo, sgb = self.priors[scene].read(window)
         parts = (pixels.astype(np.float32), 0), (label, IGNORE), (sgo * valid, 0), (sgb & valid, 0), (valid, 0)
-        return [pad_to(part, self.size, fill) for part, fill in parts]
+        return [pad_to(part, self.size, fill) for part, fill in parts] + tokens
 
-    def finish(self, image: np.ndarray, label: np.ndarray, sgo: np.ndarray, sgb: np.ndarray, valid: np.ndarray) -> Crop:
+    def _tokens(self, scene: int, window: Window) -> list[np.ndarray]:
+        if self.features is None:
+            return []
+        side = self.size // TOKEN_STRIDE
+        try:
+            return [
+                self.features[scene].read(Window(window.top // TOKEN_STRIDE, window.left // TOKEN_STRIDE, side, side))
+            ]
+        except DamagedChunk as error:
+            Path(str(error)).unlink(missing_ok=True)
+            raise PriorsamError(f"{error} was deleted or damaged. Run the command again to remake it.") from error
+
+    def has_tokens(self, scene: int, tile: tuple[int, int]) -> bool:
+        return self.features is None or (written := self.features[scene].written) is None or bool(written[tile])
+
+    def finish(
+        self,
+        image: np.ndarray,
+        label: np.ndarray,
+        sgo: np.ndarray,
+        sgb: np.ndarray,
+        valid: np.ndarray,
+        *tokens: np.ndarray,
+    ) -> Any:
         valid = valid & ~np.isnan(image) if self.extra_bands else valid
         image = image if valid.all() else np.where(valid, image, self.mean[:, None, None])
-        return Crop(*(torch.from_numpy(part.copy()) for part in (image, label.astype(np.int64), sgo, sgb)))
+        parts = image, label.astype(np.int64), sgo, sgb, *tokens
+        return (FeatureCrop if tokens else Crop)(*(torch.from_numpy(part.copy()) for part in parts))
 
 
 class TrainingCrops(Dataset[Crop]):
@@ -104,8 +141,12 @@ class TrainingCrops(Dataset[Crop]):
         for _ in range(PLACEMENT_TRIES):
             centre = rng.integers((own.top, own.left), (own.bottom, own.right))
             top, left = (centre - size // 2).clip(0, np.maximum(np.subtract(tiling.scene_shape, size), 0)).tolist()
-            window = Window(top, left, size, size)
-            if not any((cell.scene, *tile) in self.excluded for tile, _ in tiling.under(window)):
+            step = 1 if self.reader.features is None else TOKEN_STRIDE
+            window = Window(top // step * step, left // step * step, size, size)
+            tiles = [tile for tile, _ in tiling.under(window)]
+            if all(
+                (cell.scene, *tile) not in self.excluded and self.reader.has_tokens(cell.scene, tile) for tile in tiles
+            ):
                 yield window
         yield own
 
@@ -146,11 +187,18 @@ class ValidationCrops(Dataset[Crop]):
         return len(self.cells)
 
     def __getitem__(self, index: int) -> Crop:
+        own, view = self.windows(index)
+        image, label, *rest = self.reader.read(self.cells[index].scene, view)
+        counted = np.full_like(label, IGNORE)
+        counted[own.within(view)] = label[own.within(view)]
+        return self.reader.finish(image, counted, *rest)
+
+    def windows(self, index: int) -> tuple[Window, Window]:
+        """A cell's own, and the one that it is seen in. Staged tokens are those of the cell alone."""
         scene, row, column, _ = self.cells[index]
         tiling = Tiling(self.reader.staged[scene].shape, self.reader.size)
-        view = tiling.view(row, column)
-        image, label, *rest = self.reader.read(scene, view)
-        own = tiling.window(row, column).within(view)
-        counted = np.full_like(label, IGNORE)
-        counted[own] = label[own]
-        return self.reader.finish(image, counted, *rest)
+        return (own := tiling.window(row, column)), own if self.reader.features else tiling.view(row, column)
+
+
+def on_device(crop: Crop, device: torch.device) -> Crop:
+    return type(crop)(*(part.to(device, non_blocking=True) for part in crop))

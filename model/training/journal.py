@@ -112,7 +112,7 @@ def _draw_samples(output: Output, run: Run, crops: ValidationCrops, logits_of: C
     shown = [0, 1, 2] if len(imagery.bands) >= 3 else [0, 0, 0]
     spread = [[imagery.mean[band] + sign * 2 * imagery.std[band] for sign in (-1, 1)] for band in shown]
     panels = []
-    for image, label, sgo, _, predicted in zip(*batch, logits_of(batch).argmax(1).cpu(), strict=True):
+    for image, label, sgo, predicted in zip(*batch[:3], logits_of(batch).argmax(1).cpu(), strict=True):
         panels += [
             (
                 "image",

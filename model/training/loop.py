@@ -18,11 +18,13 @@ from priorsam.model.scoring.metrics import scores_from
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training import losses
 from priorsam.model.training.checkpoint import History, load_checkpoint, save_checkpoint
-from priorsam.model.training.crops import Crop
+from priorsam.model.training.crops import Crop, on_device
 from priorsam.model.training.data import TrainingData
+from priorsam.model.training.features import with_features
 from priorsam.model.training.journal import Journal
 from priorsam.model.training.optimizer import make_optimizer, set_rate
 from priorsam.model.training.team import Team
+from priorsam.model.training.trust import learn_trust
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.progress import Progress, log
 from priorsam.pipeline.scenes.manifest import IGNORE
@@ -71,6 +73,8 @@ class Trainer:
 
     def fit(self, history: History, journal: Journal | None, progress: Progress) -> None:
         """Only the leader has a journal."""
+        if self.run.record.architecture.frozen:
+            self.data = with_features(self.data, self.network, self.autocast, str(self.run.record.precision), progress)
         self._publish(history, journal)  # in case the run died between its checkpoint and these files
         batches = iter(self._loader(self.data.training, self._crop_numbers(history.step)))
         validate_every, saved = max(round(self.epoch_steps), MIN_VALIDATION_STEPS), time.monotonic()
@@ -88,6 +92,17 @@ class Trainer:
             progress("Training", history.step, self.steps)
         if history.step < self.steps:
             log.info("Stopped early: no better in %d validations.", self.settings.patience)
+        if journal and self.settings.voting and self.network.priors:
+            self._learn_trust()
+
+    def _learn_trust(self) -> None:
+        self.network.load_state_dict(self.run.weights().tensors())
+        trust = learn_trust(self.data.validation, self._logits, self.data.classes)
+        if trust != self.run.record.trust:
+            self.run.record = self.run.record.model_copy(update={"trust": trust})
+            self.run.save_record()
+        weights = (f"{land.name} {weight:g}" for land, weight in zip(self.data.classes, trust, strict=True))
+        log.info("The weight of an object's vote: %s.", ", ".join(weights))
 
     def _step(self, step: int, batches: Iterator[Crop]) -> list[float]:
         settings = self.settings
@@ -98,7 +113,7 @@ class Trainer:
         sums = torch.zeros(len(LOSS_NAMES), device=self.team.device)
         for remaining in reversed(range(settings.accumulate)):
             with self.stepper.no_sync() if remaining and self.team.size > 1 else nullcontext():
-                terms = self._losses(next(batches).to(self.team.device)) / settings.accumulate
+                terms = self._losses(on_device(next(batches), self.team.device)) / settings.accumulate
                 (terms[0] + settings.object_loss * terms[1] + settings.boundary_loss * terms[2]).backward()
             sums += terms.detach()
 
@@ -111,7 +126,7 @@ class Trainer:
     def _losses(self, crop: Crop) -> Tensor:
         shown = torch.rand(len(crop.image), 1, 1, device=crop.image.device) >= self.settings.prior_dropout
         with self.autocast:
-            logits = self.stepper(crop.image, crop.sgo * shown, crop.sgb & shown)
+            logits = self.stepper(crop.image, crop.sgo * shown, crop.sgb & shown, *crop[4:])
         entropy = losses.cross_entropy(logits, crop.label, self.class_weights)
         weights = self.settings.object_loss, self.settings.boundary_loss
         if self.network.priors is None or not any(weights):
@@ -149,7 +164,7 @@ class Trainer:
         for crop in self._loader(
             self.data.validation, range(self.team.rank, len(self.data.validation), self.team.size)
         ):
-            crop = crop.to(device)
+            crop = on_device(crop, device)
             logits = self._logits(crop)
             entropy += F.cross_entropy(logits, crop.label, ignore_index=IGNORE, reduction="sum")
             confusion += (crop.label * classes + logits.argmax(1))[crop.label != IGNORE].bincount(minlength=classes**2)
@@ -163,9 +178,9 @@ class Trainer:
 
     @torch.no_grad()
     def _logits(self, crop: Crop) -> Tensor:
-        crop = crop.to(self.team.device)
+        crop = on_device(crop, self.team.device)
         with self.autocast:
-            return self.network.eval()(crop.image, crop.sgo, crop.sgb)
+            return self.network.eval()(crop.image, crop.sgo, crop.sgb, *crop[4:])
 
     def _crop_numbers(self, first_step: int) -> range:
         size = self.settings.batch_size

@@ -13,7 +13,9 @@ WARMUP_SHARE, MAX_WARMUP_STEPS = 0.05, 500
 def make_optimizer(network: PriorSamDBNet, settings: TrainSettings) -> torch.optim.Optimizer:
     groups: dict[tuple[float, float], list[torch.nn.Parameter]] = {}
     for name, parameter in network.named_parameters():
-        share = settings.backbone_rate if name.startswith("encoder.") else 1.0
+        if not parameter.requires_grad:
+            continue
+        share = settings.backbone_rate if name.startswith("encoder.backbone.") else 1.0
         spared = settings.optimizer == "adamw" and (parameter.ndim <= 1 or "position_bias" in name)
         groups.setdefault((share, 0.0 if spared else settings.weight_decay), []).append(parameter)
     described = [

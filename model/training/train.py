@@ -11,6 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
+from priorsam.model.network.vit import VitEncoder
 from priorsam.model.run import RECORD, WEIGHTS, Run, RunRecord, Weights
 from priorsam.model.settings import TrainSettings, choose_settings
 from priorsam.model.training.checkpoint import CHECKPOINT
@@ -29,6 +30,7 @@ from priorsam.pipeline.scenes.ground import require_unseen
 from priorsam.pipeline.settings import Device, Precision, differences, read_toml
 
 ARCHITECTURE_SETTINGS = {"backbone", "fusion", "ssp", "object_pooling", "object_edges", "width", "crop"}
+HEADS = ("decoder.head.", "decoder.direct.")
 
 
 @dataclass(frozen=True)
@@ -158,9 +160,17 @@ def _record(
         raise PriorsamError(
             f"{start.folder} reads {start.record.architecture.bands} bands, not {bands}. Set `bands` in the manifest."
         )
+    colours = (0, 1, 2) if len(data.imagery.bands) >= 3 else (0, 0, 0)
     return RunRecord(
         settings=settings,
-        architecture=Architecture(len(data.classes), bands, size=layout.pop("crop"), **layout),
+        architecture=Architecture(
+            len(data.classes),
+            bands,
+            size=layout.pop("crop"),
+            colours=colours,
+            frozen=settings.recipe == "frozen",
+            **layout,
+        ),
         classes=data.classes,
         imagery=data.imagery,
         priors=data.priors,
@@ -180,7 +190,8 @@ def _initial_network(record: RunRecord, start: Run | None, initial: Weights | No
     if start and initial:
         weights, old_names = initial.tensors(), [land.name for land in start.record.classes]
         # Classes that keep their name keep their row of the head. New ones start fresh.
-        for name, fresh in network.decoder.head.state_dict(prefix="decoder.head.").items():
+        heads = {name: tensor for name, tensor in network.state_dict().items() if name.startswith(HEADS)}
+        for name, fresh in heads.items():
             rows = zip(record.classes, fresh, strict=True)
             weights[name] = torch.stack(
                 [weights[name][old_names.index(c.name)] if c.name in old_names else row for c, row in rows]
@@ -188,4 +199,8 @@ def _initial_network(record: RunRecord, start: Run | None, initial: Weights | No
         network.load_state_dict(weights)
     network.mean.copy_(torch.tensor(record.imagery.mean))
     network.std.copy_(torch.tensor(record.imagery.std))
+    if isinstance(encoder := network.encoder, VitEncoder):
+        mean, std = network.mean[encoder.colours], network.std[encoder.colours]
+        is_bytes = record.imagery.dtype == "uint8"
+        encoder.set_range(*(0 * mean, 0 * mean + 255) if is_bytes else (mean - 2 * std, mean + 2.5 * std))
     return network

@@ -12,7 +12,7 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location, absolute, digest, full_disk, locked, redact
 from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors, create_arrays
 from priorsam.pipeline.priors.plan import Plan, ScenePlan, plan_priors
-from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.priors.settings import PriorSettings, with_preset
 from priorsam.pipeline.priors.store import PriorStore, SceneRecord
 from priorsam.pipeline.priors.tile import SamSegmenter, SceneJob, Segmenter
 from priorsam.pipeline.priors.workers import Pool, Workers, open_pool
@@ -75,18 +75,19 @@ def build_priors(
 ) -> BuildReport:
     """Build the priors that the store `out` lacks for a raster, a folder or a manifest.
 
-    `settings` are the fields of `PriorSettings`. They override the manifest's `[priors]`, and an existing store
-    supplies the rest.
+    `settings` are the fields of `PriorSettings`, or a `preset`. They override the manifest's `[priors]`, and an
+    existing store supplies the rest.
     """
     opened, existing = open_source(source, root, nodata=nodata), PriorStore.find(out)
     stated = opened.manifest.priors if opened.manifest else {}
     PriorSettings.parse(stated, f"{opened.label} [priors]")
+    stated = with_preset(stated)
     overrode = {key: value for key, value in stated.items() if key in settings}
     if existing:
         # A key that a flag overrode when the store began stays overridden, until the manifest changes it.
         stated = {key: value for key, value in stated.items() if existing.notes.get("overrode", {}).get(key) != value}
-        stated = existing.settings.model_dump() | stated
-    chosen = PriorSettings.parse(stated | settings, "Prior settings")
+    stored = existing.settings.model_dump() if existing else {}
+    chosen = PriorSettings.parse(stored | with_preset(stated | settings), "Prior settings")
     scenes = opened.scenes
     if existing and nodata is None and not opened.manifest:
         fills = {record.source: tuple(record.fill) for record in existing.scenes.values() if record.fill}

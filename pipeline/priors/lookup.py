@@ -7,7 +7,7 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import Location, redact
 from priorsam.pipeline.priors.arrays import ScenePriors
 from priorsam.pipeline.priors.plan import plan_priors
-from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.priors.settings import PriorSettings, with_preset
 from priorsam.pipeline.priors.store import PriorStore
 from priorsam.pipeline.progress import Progress, silent
 from priorsam.pipeline.scenes.scene import Scene
@@ -50,7 +50,7 @@ def _build_command(source: Source, location: Location, store: PriorStore | None)
     words += ["--root", redact(source.root)] if source.root else []
     if store is not None:
         stated = source.manifest.priors if source.manifest else {}
-        differing = PriorSettings.parse(stated, source.label).model_dump(include=set(stated))
+        differing = PriorSettings.parse(stated, source.label).model_dump(include=set(with_preset(stated)))
         for name, value in store.settings:
             if differing.get(name, value) != value and value is not None:
                 text = ",".join(map(str, value)) if isinstance(value, tuple) else str(value)

@@ -1,0 +1,73 @@
+"""How far to trust objects, learnt from validation ground, which the network has not been fitted to."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from priorsam.model.inference.voting import object_sums, object_votes
+from priorsam.model.training.crops import Crop, ValidationCrops
+from priorsam.pipeline.scenes.manifest import IGNORE, LandClass
+
+WEIGHTS = np.array([0, 0.5, 1, 2, 4, 8], np.float32)
+MIN_GAIN = 0.002  # in mIoU, for one class to depart from the rest. Validation splits are small
+
+
+def learn_trust(
+    crops: ValidationCrops, logits_of: Callable[[Crop], Tensor], classes: Sequence[LandClass]
+) -> tuple[float, ...]:
+    """One pass sums each object over all its crops, and a second scores every weight for each leading class."""
+    sums: dict[object, np.ndarray] = {}
+    for tile, probabilities, ids, _ in _pieces(crops, logits_of):
+        before = sums.get(tile, np.zeros((len(classes), 0)))
+        sums[tile] = object_sums(probabilities, ids, max(ids.max() + 1, before.shape[1]))
+        sums[tile][:, : before.shape[1]] += before
+
+    count = len(classes)
+    tallies = np.zeros((len(WEIGHTS), 3, count, count))  # hits, true and predicted, by leading class and class
+    for tile, probabilities, ids, labels in _pieces(crops, logits_of):
+        (means, leading), counted = object_votes(sums[tile]), labels != IGNORE
+        ids, labels, probabilities = ids[counted], labels[counted], probabilities[:, counted]
+        first, votes = leading[ids] * count, means[:, ids]
+        for weight, tally in zip(WEIGHTS, tallies, strict=True):
+            predicted = (probabilities + weight * votes).argmax(0)
+            for row, keys in zip(
+                tally, ((first + labels)[predicted == labels], first + labels, first + predicted), strict=True
+            ):
+                row += np.bincount(keys, minlength=count**2).reshape(count, count)
+    return tuple(WEIGHTS[_choose(tallies, np.array([land.scored for land in classes]))].tolist())
+
+
+def _choose(tallies: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """The best weight for all classes, and then each class's own where that is clearly better."""
+    everyone = np.arange(len(scored))
+
+    def miou(choice: np.ndarray) -> float:
+        hits, true, predicted = tallies[choice, :, everyone].sum(0)
+        present = scored & (true > 0)
+        return float((hits[present] / (true + predicted - hits)[present]).sum() / max(present.sum(), 1))
+
+    choice = max((np.full(len(scored), i) for i in range(len(WEIGHTS))), key=miou)
+    for land in everyone:
+        best = max((np.where(everyone == land, i, choice) for i in range(len(WEIGHTS))), key=miou)
+        choice = best if miou(best) > miou(choice) + MIN_GAIN else choice
+    return choice
+
+
+def _pieces(
+    crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]
+) -> Iterator[tuple[object, np.ndarray, np.ndarray, np.ndarray]]:
+    """Each cell's part of each of SAM's tiles: the tile, probabilities, the tile's own ids, and labels."""
+    assert crops.reader.priors is not None, "there is no voting without priors"
+    number = 0
+    for batch in DataLoader(crops, 8):
+        for probabilities, sgo, labels in zip(
+            logits_of(batch).softmax(1).cpu().numpy(), batch.sgo.numpy(), batch.label.numpy(), strict=True
+        ):
+            scene, (own, view) = crops.cells[number].scene, crops.windows(number)
+            priors, number = crops.reader.priors[scene], number + 1
+            for tile, window in priors.tiling.under(own):
+                part = (window := window.intersection(own)).within(view)
+                ids = priors.read_layer("sgo", window) * (sgo[part] > 0)
+                yield (scene, tile), probabilities[:, *part], ids.astype(np.intp), labels[part]
