@@ -12,7 +12,9 @@ Run = Annotated[Path, Argument(help="A run folder from `priorsam train`.")]
 
 Root = Annotated[str | None, Option(metavar="DIR", help="Where the manifest's files are.")]
 Device = Annotated[Literal["auto", "cpu", "cuda", "mps"], Option(help="Where models run.")]
-Precision = Annotated[Literal["auto", "fp32", "bf16"], Option(help="auto is bf16 where the device has it natively.")]
+Precision = Annotated[
+    Literal["auto", "fp32", "bf16", "fp16"], Option(help="auto is 16 bits where the device has them natively.")
+]
 Model = Annotated[Literal["vit_h", "vit_l", "vit_b"] | None, Option(help="SAM's size.", show_default="vit_h")]
 Checkpoint = Annotated[Path | None, Option(metavar="FILE", help="SAM's weights, for a host with no network.")]
 Nodata = Annotated[

@@ -11,7 +11,7 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.files import read_text
 
 Device = Literal["auto", "cpu", "cuda", "mps"]
-Precision = Literal["auto", "fp32", "bf16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16"]
 _AS_TYPED = re.compile(
     r"""
     (?P<basic> "(?:[^"\\\n]|\\.)*" ) | '[^'\n]*' | \#.*

@@ -10,6 +10,8 @@ from segment_anything.modeling import Sam
 from segment_anything.modeling.transformer import Attention, TwoWayAttentionBlock
 from torch import Tensor
 
+from priorsam.pipeline.devices import send
+from priorsam.pipeline.sam.fusing import Fuse, gelu, plain
 from priorsam.pipeline.sam.image_tokens import Factors, Projection, Shared, dot_by_head, with_constant
 
 HEADS = 8
@@ -28,7 +30,8 @@ class Batches:
 class GridDecoder:
     """Decodes point prompts against one image embedding."""
 
-    def __init__(self, sam: Sam, embedding: Tensor, dtype: torch.dtype, batches: Batches) -> None:
+    def __init__(self, sam: Sam, embedding: Tensor, dtype: torch.dtype, batches: Batches, fuse: Fuse = plain) -> None:
+        self.fuse = fuse
         self.prompt_encoder, self.decoder, self.batches = sam.prompt_encoder, sam.mask_decoder, batches
         self.first, self.second = self.decoder.transformer.layers
         self.side = embedding.shape[-1]
@@ -58,7 +61,7 @@ class GridDecoder:
         keys, values = _keys_and_values(self.first, tokens, prompts)
         tokens = self.second.norm1(tokens + self.second.self_attn(tokens + prompts, tokens + prompts, tokens))
         for batch in zip(*(part.split(self.batches.attend) for part in (tokens, prompts, keys, values)), strict=True):
-            yield from self._masks(*self._second_layer(*batch), min_iou)
+            yield from self._masks(*self.fuse(GridDecoder._second_layer)(self, *batch), min_iou)
 
     def _embed(self, points: Tensor) -> Tensor:
         """Each prompt's 7 tokens: the five outputs, the point, and the padding that stands for no box."""
@@ -101,9 +104,9 @@ class GridDecoder:
         mlps = self.decoder.output_hypernetworks_mlps
         kernels = torch.stack([mlps[mask](outputs[:, mask]) for mask in (1, 2, 3)], 1)
         for prompts in passes.any(1).nonzero()[:, 0].split(self.batches.upscale):
-            masks = passes[prompts].flatten().nonzero()[:, 0].to(iou.device, non_blocking=True)
-            prompts = prompts.to(iou.device, non_blocking=True)
-            yield self.upscaler(image[prompts], kernels[prompts], masks), iou[prompts].flatten()[masks]
+            masks, prompts = send(passes[prompts].flatten().nonzero()[:, 0], iou.device), send(prompts, iou.device)
+            pixels = self.fuse(_Upscaler.__call__)(self.upscaler, image, kernels, prompts)
+            yield self.upscaler.arranged(pixels.index_select(0, masks)), iou[prompts].flatten()[masks]
 
 
 class _Gather:
@@ -140,15 +143,21 @@ class _Upscaler:
         pixels = torch.arange(16 * side**2, device=first_weight.device).view(side, side, 2, 2, 2, 2)
         self.reading_order = pixels.permute(0, 2, 4, 1, 3, 5).flatten()
 
-    def __call__(self, image: Factors, kernels: Tensor, masks: Tensor) -> Tensor:
-        """(m, 256, 256) logits of `masks`, which index the prompts' three masks each."""
-        x = image.expand(self.first, self.first_bias).unflatten(2, (4, -1))
-        x = torch.ops.aten.gelu_(F.layer_norm(x, *self.norm))
-        x = torch.ops.aten.gelu_(F.linear(x, *self.second))
-        pixels = x.view(len(x), -1, kernels.shape[2])
+    def __call__(self, image: Factors, kernels: Tensor, prompts: Tensor) -> Tensor:
+        """The logits of three masks for each of `prompts`, with their pixels out of order."""
+        x = image[prompts].expand(self.first, self.first_bias).unflatten(2, (4, -1))
+        x = gelu(F.linear(gelu(F.layer_norm(x, *self.norm)), *self.second))
+        pixels, kernels = x.view(len(x), -1, kernels.shape[2]), kernels[prompts].to(x.dtype)
+        if (
+            torch.compiler.is_compiling()
+        ):  # as sums, the products join the GELU's kernel, and its result is never stored
+            return torch.stack(
+                [(pixels.float() * kernel[:, None]).sum(2).to(x.dtype) for kernel in kernels.unbind(1)], 1
+            ).flatten(0, 1)
         # On a CPU, a batched product would first copy its transposed side, which takes six times as long.
-        logits = F.linear(kernels[0].to(x.dtype), pixels[0]) if len(x) == 1 else kernels.to(x.dtype) @ pixels.mT
-        logits = logits.flatten(0, -2).index_select(0, masks)
+        return F.linear(kernels[0], pixels[0]) if len(x) == 1 else (kernels @ pixels.mT).flatten(0, 1)
+
+    def arranged(self, logits: Tensor) -> Tensor:
         return logits.gather(1, self.reading_order.expand_as(logits)).unflatten(1, self.shape)
 
 

@@ -7,6 +7,7 @@ from segment_anything.modeling.image_encoder import Attention, Block
 from torch import Tensor, nn
 
 from priorsam.pipeline.devices import choose_precision
+from priorsam.pipeline.sam.fusing import Fuse, plain
 
 # A CPU adds runs shorter than this one element at a time. A product with zeros and ones is six times as fast.
 VECTOR = 32
@@ -32,8 +33,11 @@ class Encoder:
     `budget` caps the elements of a temporary: small enough for a CPU's cache, or large enough for one GPU call.
     """
 
-    def __init__(self, vit: ImageEncoderViT, device: torch.device, dtype: torch.dtype, budget: int) -> None:
+    def __init__(
+        self, vit: ImageEncoderViT, device: torch.device, dtype: torch.dtype, budget: int, fuse: Fuse = plain
+    ) -> None:
         self.vit, self.dtype, self.budget = vit, dtype, budget
+        self.fuse = fuse if device.type == "cuda" else plain  # a CPU spends its time in the products
         onednn = device.type == "cpu" and choose_precision("auto", device) == "bf16"
         # Without AMX, the fused kernel is no faster in bf16 than in float32.
         unfused = onednn and dtype == torch.bfloat16 and not torch.cpu.get_capabilities().get("amx_tile")
@@ -46,10 +50,14 @@ class Encoder:
         """(1, 3, 1024, 1024) normalised pixels to a (1, 256, 64, 64) embedding."""
         x = (self.vit.patch_embed(image) + self.vit.pos_embed)[0].contiguous()
         for block in self.vit.blocks:
-            x += self._attend(block, block.norm1(x).to(self.dtype))
-            for tokens in x.flatten(0, 1).split(max(1, self.budget // block.mlp.lin1.out_features)):
-                tokens += block.mlp(block.norm2(tokens).to(self.dtype))
+            x = self.fuse(Encoder._block)(self, block, x)
         return self.vit.neck(x[None].permute(0, 3, 1, 2))
+
+    def _block(self, block: Block, x: Tensor) -> Tensor:
+        x = x + self._attend(block, block.norm1(x).to(self.dtype))
+        for tokens in x.flatten(0, 1).split(max(1, self.budget // block.mlp.lin1.out_features)):
+            tokens += block.mlp(block.norm2(tokens).to(self.dtype))
+        return x
 
     def _attend(self, block: Block, x: Tensor) -> Tensor:
         attn, side = block.attn, len(x)
@@ -73,10 +81,9 @@ class Encoder:
     def _attend_in_windows(self, attn: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         """The relative-position bias is as large as the scores, so it is built piece by piece."""
         window = q.shape[1]
-        position = torch.arange(window, device=q.device)
-        offset = position[:, None] - position + window - 1
-        by_row = torch.einsum("gyxc,ykc->gyxk", q, attn.rel_pos_h[offset].to(q.dtype)).flatten(1, 2)
-        by_column = torch.einsum("gyxc,xkc->gyxk", q, attn.rel_pos_w[offset].to(q.dtype)).flatten(1, 2)
+        by_row, by_column = _relative_terms(attn, q)
+        if q.is_cuda:
+            return _folded_attention(q, k, v, by_row, by_column)
         q, k, v = (part.flatten(1, 2)[None] for part in (q, k, v))
         out = torch.empty_like(q)
         groups, queries = max(1, self.budget // window**4), max(1, self.budget // window**2)
@@ -87,10 +94,36 @@ class Encoder:
         return out
 
 
+def _relative_terms(attn: Attention, q: Tensor) -> tuple[Tensor, Tensor]:
+    """Each query times the vectors of its offsets to the window's rows, and to its columns: two of (g, y·x, k).
+
+    One product covers all offsets. A query's own are a run of them, which starts one earlier in the next row or column.
+    """
+    groups, side = q.shape[:2]
+    tables = torch.cat([F.pad(table.flip(0), (0, 0, 0, -len(table) % 8)) for table in (attn.rel_pos_h, attn.rel_pos_w)])
+    products, width = F.linear(q, tables.to(q.dtype)), len(tables)
+    shape, group, row = (groups, side, side, side), side * side * width, side * width
+    by_row = products.as_strided(shape, (group, row - 1, width, 1), side - 1)
+    by_column = products.as_strided(shape, (group, row, width - 1, 1), width // 2 + side - 1)
+    return by_row.flatten(1, 2), by_column.flatten(1, 2)
+
+
+def _folded_attention(q: Tensor, k: Tensor, v: Tensor, by_row: Tensor, by_column: Tensor) -> Tensor:
+    """With no bias at all: a query carries its terms as further channels, and a key its row and column, one-hot."""
+    window = q.shape[1]
+    one = torch.eye(window, dtype=q.dtype, device=q.device)
+    places = torch.cat(torch.broadcast_tensors(one[:, None], one[None]), 2).flatten(0, 1)
+    q, k, v = (part.flatten(1, 2) for part in (q, k, v))
+    pad = q.new_zeros(*q.shape[:2], -(q.shape[2] + 2 * window) % 16)
+    q = torch.cat([q * q.shape[2] ** -0.5, by_row, by_column, pad], 2)
+    k = torch.cat([k, places.expand(len(k), -1, -1), pad], 2)
+    return F.scaled_dot_product_attention(q[None], k[None], v[None], scale=1.0)
+
+
 def _outer_sum(rows: Tensor, columns: Tensor) -> Tensor:
     """Every row's term plus every column's: two of (g, t, k) to (1, g, t, k·k)."""
     side = rows.shape[2]
-    if side >= VECTOR:
+    if side >= VECTOR or torch.compiler.is_compiling():
         return (rows[:, :, :, None] + columns[:, :, None]).flatten(2)[None]
     one = torch.eye(side, dtype=rows.dtype, device=rows.device)
     spread = torch.cat(torch.broadcast_tensors(one[:, :, None], one[:, None])).flatten(1)

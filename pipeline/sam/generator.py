@@ -1,6 +1,6 @@
 """The masks of segment-anything's `SamAutomaticMaskGenerator`, without the work that cannot change them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
 from pathlib import Path
@@ -15,15 +15,17 @@ from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 from torchvision.ops import nms
 
-from priorsam.pipeline.devices import keep_freed_memory
+from priorsam.pipeline.devices import free_memory, is_out_of_memory, keep_freed_memory, send
 from priorsam.pipeline.sam.decoder import Batches, GridDecoder
 from priorsam.pipeline.sam.encoder import Encoder
+from priorsam.pipeline.sam.fusing import Fuse, fuser, plain, replayed
 from priorsam.pipeline.sam.masks import FRAME, LOGITS, TileResize
 from priorsam.pipeline.sam.weights import load_sam
 
 # A CPU wants its temporaries to stay in cache. A GPU wants few, large calls.
-BATCHES = {"cpu": Batches(32, 1), "mps": Batches(64, 32), "cuda": Batches(512, 512)}
+BATCHES = {"cpu": Batches(32, 1), "mps": Batches(64, 32), "cuda": Batches(1024, 1024)}
 ENCODER_BUDGET = {"cpu": 2**23, "mps": 2**26, "cuda": 2**28}
+PROMPT_ELEMENTS = 8e6  # what a prompt takes at the peak of a batch, with room to spare
 MIN_MASKS_MEASURED = 32  # fewer at a time cost more in calls than in arithmetic
 
 
@@ -45,40 +47,61 @@ class Masks:
 
 
 class MaskGenerator:
-    def __init__(self, sam: Sam, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, sam: Sam, device: torch.device, dtype: torch.dtype, fuse: Fuse = plain) -> None:
         """Takes over `sam`, whose encoder it rebuilds for `dtype`."""
-        self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type])
-        self.sam, self.device, self.dtype = sam.to(device), device, dtype
+        self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type], fuse)
+        self.sam, self.device, self.dtype, self.fuse = sam.to(device), device, dtype, fuse
         self.batches = BATCHES[device.type]
+        self._encode: Callable[[Tensor], Tensor] = self.encoder
+        if fuse is not plain and device.type == "cuda":
+            with torch.inference_mode():
+                self._encode = replayed(self.encoder, self._prepared(torch.zeros(FRAME, FRAME, 3)))
 
     @classmethod
-    def load(cls, model: str, device: torch.device, dtype: torch.dtype, checkpoint: Path | None = None) -> Self:
+    def load(
+        cls,
+        model: str,
+        device: torch.device,
+        dtype: torch.dtype,
+        checkpoint: Path | None = None,
+        compiled: bool = False,
+    ) -> Self:
         if device.type == "cpu":
             keep_freed_memory()
-        return cls(load_sam(model, checkpoint, dtype), device, dtype)
+        return cls(load_sam(model, checkpoint, dtype), device, dtype, fuser(device) if compiled else plain)
 
     def generate(self, framed: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
-        """Masks of a tile of `shape`, from its `to_frame` pixels."""
+        """Masks of a tile of `shape`, from its `to_frame` pixels. Batches are sized afresh for each tile."""
+        largest, budget = BATCHES[self.device.type], ENCODER_BUDGET[self.device.type]
+        room, divisor = free_memory(self.device) / (PROMPT_ELEMENTS * self.dtype.itemsize), 1
+        while largest.upscale // divisor > max(room, 1):
+            divisor *= 2
         while True:
+            self.batches = Batches(largest.attend // divisor, max(1, largest.upscale // divisor))
+            self.encoder.budget = max(budget // divisor, ENCODER_BUDGET["cpu"])
             try:
                 return self.decode(self.embed(framed), shape, filters)
-            except torch.OutOfMemoryError:
-                if self.batches.attend == 1:
+            except RuntimeError as error:
+                if not is_out_of_memory(error) or self.batches.attend == 1:
                     raise
-                self.batches = Batches(self.batches.attend // 2, max(1, self.batches.upscale // 2))
-                self.encoder.budget = max(self.encoder.budget // 2, ENCODER_BUDGET["cpu"])
+                divisor *= 2
 
     @torch.inference_mode()
     def embed(self, framed: Tensor) -> Tensor:
-        return self.encoder(self.sam.preprocess(framed.to(self.device, non_blocking=True).permute(2, 0, 1)[None]))
+        return self._encode(self._prepared(framed))
+
+    def _prepared(self, framed: Tensor) -> Tensor:
+        return self.sam.preprocess(send(framed, self.device).permute(2, 0, 1)[None])
 
     @torch.inference_mode()
     def decode(self, embedding: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
+        # The decoder's values are small, so a GPU can spend its 16 bits on precision. Its masks are then stock's.
+        dtype = torch.float16 if self.device.type == "cuda" and self.dtype == torch.bfloat16 else self.dtype
         resize, points = _geometry(shape, filters.points_per_side, self.device)
-        decoder = GridDecoder(self.sam, embedding, self.dtype, self.batches)
+        decoder = GridDecoder(self.sam, embedding, dtype, self.batches, self.fuse)
 
         # Room for every mask. On a CPU only the pages that get filled take memory.
-        logits = embedding.new_empty(3 * len(points), LOGITS, LOGITS, dtype=self.dtype)
+        logits = embedding.new_empty(3 * len(points), LOGITS, LOGITS, dtype=dtype)
         facts = embedding.new_empty(3 * len(points), 6)  # predicted IoU, area, box
         count = 0
         for candidates, iou in _regroup(decoder(points, filters.predicted_iou)):

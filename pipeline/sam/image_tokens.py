@@ -75,11 +75,9 @@ class Factors:
 
     def dot(self, projection: Projection, vectors: Tensor) -> Tensor:
         """Each of the (p, u, h, e) vectors times its head of every projected image token: (p, u, h, n)."""
-        with_image = dot_by_head(vectors, projection.image)
-        products = torch.mul(with_image, self.scale[:, None], out=with_image.new_empty(with_image.shape))
-        with_update = torch.einsum("puhe,ptghe->puhtg", vectors, self._update(projection))
-        products.flatten(1, 2).baddbmm_(with_update.flatten(3).flatten(1, 2).to(products.dtype), self._flat_weights)
-        return products
+        with_update = torch.einsum("puhe,ptghe->puhtg", vectors, self._update(projection)).flatten(3).flatten(1, 2)
+        products = (with_update.to(self.weights.dtype) @ self._flat_weights).unflatten(1, vectors.shape[1:3])
+        return products.addcmul_(dot_by_head(vectors, projection.image), self.scale[:, None])
 
     def mix(self, projection: Projection, attention: Tensor) -> Tensor:
         """Projected image tokens, summed by a (p, u, h, n) attention that this overwrites: (p, u, h, e)."""
@@ -90,9 +88,8 @@ class Factors:
 
     def expand(self, projection: Projection, bias: Tensor) -> Tensor:
         """The tokens themselves, through a projection with one head: (p, n, e)."""
-        tokens = torch.addcmul(bias, self.scale.mT, projection.image[0].T)
-        update = self._update(projection).flatten(3).flatten(1, 2)
-        return tokens.baddbmm_(self._flat_weights.mT, update.to(tokens.dtype))
+        update = self._update(projection).flatten(3).flatten(1, 2).to(self.weights.dtype)
+        return torch.addcmul(bias, self.scale.mT, projection.image[0].T).add_(self._flat_weights.mT @ update)
 
     def normalised(self, norm: Norm) -> "Factors":
         """The prompts' half of a layer norm. Overwrites the weights."""
