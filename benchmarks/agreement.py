@@ -17,10 +17,10 @@ from stock import object_agreement
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from priorsam.pipeline.devices import choose_precision
+from priorsam.pipeline.basics.devices import choose_precision
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
-from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.generator import MaskGenerator
+from priorsam.pipeline.store.settings import PriorSettings
 
 CPU = torch.device("cpu")
 PRODUCTS = {"linear", "matmul", "einsum", "baddbmm_", "scaled_dot_product_attention"}

@@ -14,7 +14,7 @@ from torch.profiler import ProfilerActivity, profile
 from priorsam.model.inference.predict import predict
 from priorsam.model.inference.predictor import MapOptions, Predictor
 from priorsam.model.run import Run
-from priorsam.pipeline.devices import choose_device
+from priorsam.pipeline.basics.devices import choose_device
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 
 

@@ -14,11 +14,11 @@ from agreement import CPU, agreement, read_case
 from scipy.linalg import hadamard
 from torch import nn
 
-from priorsam.pipeline.devices import DTYPES, choose_precision
+from priorsam.pipeline.basics.devices import DTYPES, choose_precision
 from priorsam.pipeline.priors.painting import paint_objects
-from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.generator import MaskGenerator
 from priorsam.pipeline.sam.weights import load_sam
+from priorsam.pipeline.store.settings import PriorSettings
 
 # Turning each run of 64 channels spreads SAM's outliers, and changes no product.
 TURN = torch.tensor(hadamard(64) / 8, dtype=torch.float32)

@@ -16,7 +16,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from segment_anything import sam_model_registry
 
-from priorsam.pipeline.devices import DTYPES, choose_device, choose_precision
+from priorsam.pipeline.basics.devices import DTYPES, choose_device, choose_precision
 from priorsam.pipeline.sam.generator import MaskGenerator, to_frame
 
 LOUD = 4096

@@ -14,7 +14,7 @@ from priorsam.model.training.data import load_data
 from priorsam.model.training.loop import Trainer
 from priorsam.model.training.team import join_team
 from priorsam.model.training.train import _record
-from priorsam.pipeline.devices import choose_device, choose_precision, describe_device, keep_freed_memory
+from priorsam.pipeline.basics.devices import choose_device, choose_precision, describe_device, keep_freed_memory
 
 # Both prior losses are on, which is the most that a step can cost.
 SETTINGS = {"recipe": "full", "object_loss": 1.0, "boundary_loss": 0.1, "steps": 1000}

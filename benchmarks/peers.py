@@ -11,7 +11,7 @@ from PIL import Image
 from segment_anything import SamAutomaticMaskGenerator
 from stock import paint, stock_objects
 
-from priorsam.pipeline.devices import choose_precision
+from priorsam.pipeline.basics.devices import choose_precision
 from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.sam.weights import load_sam
 

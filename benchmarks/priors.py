@@ -17,11 +17,11 @@ from peers import peers, stock
 from PIL import Image
 from stock import object_agreement
 
-from priorsam.pipeline.devices import DTYPES, choose_device, choose_precision, describe_device
+from priorsam.pipeline.basics.devices import DTYPES, choose_device, choose_precision, describe_device
 from priorsam.pipeline.priors.cost import ENCODER_FLOPS, matrix_rate
 from priorsam.pipeline.priors.painting import paint_objects
-from priorsam.pipeline.priors.settings import PriorSettings
 from priorsam.pipeline.sam.generator import MaskGenerator
+from priorsam.pipeline.store.settings import PriorSettings
 
 
 def ours(settings, device, precision):

@@ -24,9 +24,9 @@ from scipy import ndimage
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 import helpers
 
+from priorsam.pipeline.geometry.tiles import Tiling
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.workers import Workers
-from priorsam.pipeline.scenes.tiles import Tiling
 
 SQUARES = np.kron(np.arange(64, dtype=np.uint16).reshape(8, 8), np.ones((64, 64), np.uint16))
 ROOFS = '[[classes]]\nname = "no"\nbackground = true\n[[classes]]\nname = "roof"\n'

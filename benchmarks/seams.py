@@ -8,7 +8,7 @@ import argparse
 import numpy as np
 
 from priorsam.model.inference.windows import origins
-from priorsam.pipeline.scenes.raster import open_dataset
+from priorsam.pipeline.rasters.raster import open_dataset
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("maps", nargs="+", help="made at the run's own resolution")

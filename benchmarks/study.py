@@ -21,7 +21,7 @@ import torch
 from priorsam.model.inference.predictor import MapOptions
 from priorsam.model.scoring.evaluate import evaluate
 from priorsam.model.training.train import train
-from priorsam.pipeline.files import write_bytes
+from priorsam.pipeline.basics.files import write_bytes
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.tile import release_sam
 from priorsam.pipeline.scenes.source import open_manifest

@@ -1,14 +1,15 @@
 """Progress and notes, on stderr: a live bar on a terminal, and a plain line now and then in a batch log."""
 
+import json
 import logging
 import sys
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from datetime import timedelta
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
-from priorsam.pipeline.progress import Progress, log
+from priorsam.pipeline.basics.progress import Progress, log
+from priorsam.pipeline.basics.tables import Table, duration
 
 if TYPE_CHECKING:  # rich is imported where it is used, since it would be a fifth of the time of `--help`
     from rich.console import Console
@@ -24,24 +25,29 @@ def console(stderr: bool = False) -> "Console":
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False, width=10_000 if plain else None)
 
 
-def print_table(title: str, header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
-    from rich.table import Table
+def show(result: Any, as_json: bool = False) -> None:
+    """A function's result, on stdout."""
+    from dataclasses import asdict
 
-    table = Table(box=None, pad_edge=False)
-    for i, name in enumerate(header):
-        table.add_column(name, justify="right" if i else "left", overflow="fold")
-    for row in rows:
-        table.add_row(*map(str, row))
-    print(title)
-    console().print(table)
-
-
-def percent(share: float | None) -> str:
-    return "-" if share is None else f"{100 * share:.1f}%"
+    if as_json:
+        print(json.dumps(asdict(result), indent=1, default=str))
+    for part in () if as_json else result.parts():
+        if isinstance(part, Table):
+            _print_table(part)
+        else:
+            print(part)
 
 
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
+def _print_table(table: Table) -> None:
+    from rich import table as tables
+
+    drawn = tables.Table(box=None, pad_edge=False)
+    for i, name in enumerate(table.header):
+        drawn.add_column(name, justify="right" if i else "left", overflow="fold")
+    for row in table.rows:
+        drawn.add_row(*map(str, row))
+    print(table.title)
+    console().print(drawn)
 
 
 class _Notes(logging.Handler):

@@ -1,19 +1,15 @@
 """priorsam data …"""
 
-import json
 import shlex
 import sys
-from dataclasses import asdict
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 from typer import Argument, Exit, Option, Typer
 
+import priorsam
 from priorsam.cli import options
-from priorsam.cli.console import percent, print_table, reporting
-
-if TYPE_CHECKING:
-    from priorsam.pipeline.scenes.check import DataReport
+from priorsam.cli.console import reporting, show
 
 app = Typer(help="Describe and check imagery and labels.", no_args_is_help=True)
 
@@ -40,10 +36,8 @@ def init(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Draft a manifest: pair the files, find the classes, and propose splits."""
-    from priorsam.pipeline.drafting.draft import draft_manifest
-
     with reporting() as progress:
-        has_labels = draft_manifest(
+        has_labels = priorsam.draft_manifest(
             images,
             labels,
             out,
@@ -70,35 +64,9 @@ def check(
     overwrite: options.Overwrite = False,
 ) -> None:
     """Report class shares and every fault, and draw labels over images."""
-    from priorsam.pipeline.scenes.check import check_data
-
     with reporting() as progress:
-        report = check_data(
-            manifest, root=root, sheet=out or f"{Path(manifest).stem}.check.png", overwrite=overwrite, progress=progress
+        report = priorsam.check_data(
+            manifest, root=root, out=out or f"{Path(manifest).stem}.check.png", overwrite=overwrite, progress=progress
         )
-    if as_json:
-        print(json.dumps(asdict(report), indent=1, default=str))
-    else:
-        _print_report(report)
+    show(report, as_json)
     raise Exit(1 if report.faults else 0)
-
-
-def _print_report(report: "DataReport") -> None:
-    splits = report.splits.values()
-    totals = [sum(split.pixels.values()) + split.ignored for split in splits]
-    counts = [(name, [split.pixels[name] for split in splits]) for name in next((split.pixels for split in splits), {})]
-    counts.append(("(ignored)", [split.ignored for split in splits]))
-    rows = [
-        (name, *(percent(n / total if total else None) for n, total in zip(row, totals, strict=True)))
-        for name, row in counts
-    ]
-    rows += [
-        ("(scenes)", *(f"{split.scenes:,}" for split in splits)),
-        ("(megapixels)", *(f"{total / 1e6:,.1f}" for total in totals)),
-    ]
-    print_table("Shares of the pixels", ("class", *report.splits), rows)
-    if report.sheet:
-        print(f"Contact sheet: {report.sheet}")
-    for note in report.notes:
-        print(f"Note: {note}")
-    print(*(f"Fault: {fault}" for fault in report.faults) if report.faults else ["No faults."], sep="\n")

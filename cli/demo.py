@@ -1,37 +1,34 @@
 """priorsam demo."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Unpack
 
 from typer import Option, Typer
 
+import priorsam
 from priorsam.cli import options
-from priorsam.cli.console import reporting
-from priorsam.cli.mapping import print_scores
+from priorsam.cli.console import reporting, show
+from priorsam.flags import DeviceFlags
 
 app = Typer()
 
 NEXT_STEPS = """
-The town is synthetic. On your own imagery and labels:
+The town is synthetic. On your own imagery, with labels or a few hundred clicks:
   priorsam data init IMAGES LABELS --out town.toml
-  priorsam data check town.toml
   priorsam priors build town.toml --out priors.zarr
   priorsam train town.toml --priors priors.zarr --out run
-  priorsam evaluate run town.toml
-  priorsam predict run NEW.tif --out map.tif"""
+  priorsam predict run IMAGES --out maps"""
 
 
 @app.command()
+@options.expanded
 def demo(
     out: Annotated[Path, Option(metavar="DIR", help="The folder to work in.")] = Path("priorsam-demo"),
-    device: options.Device = "auto",
     overwrite: options.Overwrite = False,
+    **flags: Unpack[DeviceFlags],
 ) -> None:
     """Run every stage on a small synthetic town."""
-    from priorsam.model.demo.run import run_demo
-    from priorsam.pipeline.priors.build import BuildOptions
-
     with reporting() as progress:
-        result = run_demo(out, options=BuildOptions(device=device), overwrite=overwrite, progress=progress)
-    print_scores(result.scores)
-    print(f"Picture: {result.picture}\nMap: {result.map}\n{NEXT_STEPS}")
+        result = priorsam.run_demo(out, overwrite=overwrite, progress=progress, **flags)
+    show(result)
+    print(NEXT_STEPS)

@@ -9,9 +9,10 @@ from types import FrameType
 
 from typer import Typer
 
-from priorsam.cli import data, demo, mapping, priors, training
+from priorsam.cli import data, demo, mapping, priors, scoring, training
+from priorsam.pipeline.basics.files import full_disk, redact
+from priorsam.pipeline.basics.guest import keep_freed_memory
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import full_disk, redact
 
 app = Typer(
     help="Land-cover maps from aerial imagery, with Segment Anything priors.",
@@ -24,13 +25,14 @@ app = Typer(
 app.add_typer(demo.app)
 app.add_typer(training.app)
 app.add_typer(mapping.app)
+app.add_typer(scoring.app)
 app.add_typer(data.app, name="data")
 app.add_typer(priors.app, name="priors")
 app.add_typer(training.weights, name="weights")
 
 
 def main() -> None:
-    _skip_needless_work()
+    _make_the_process_ours()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a batch job's locale may not hold every class name
     for number in (signal.SIGINT, signal.SIGTERM):
@@ -46,7 +48,8 @@ def main() -> None:
         raise
 
 
-def _skip_needless_work() -> None:
+def _make_the_process_ours() -> None:
+    keep_freed_memory()
     # Importing torch makes a host of objects that never die. Searching them for garbage as they load is wasted.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would read every installed package's metadata

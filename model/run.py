@@ -11,15 +11,16 @@ from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
+from priorsam.flags import Location
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
 from priorsam.model.settings import TrainSettings
+from priorsam.pipeline.basics.files import digest, write_bytes
+from priorsam.pipeline.basics.settings import Settings
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, digest, write_bytes
-from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.manifests.manifest import LandClass, Nodata
 from priorsam.pipeline.scenes.ground import Ground
 from priorsam.pipeline.scenes.levels import Levels
-from priorsam.pipeline.scenes.manifest import LandClass, Nodata
-from priorsam.pipeline.settings import Settings
+from priorsam.pipeline.store.settings import PriorSettings
 
 FORMAT_VERSION = 2
 RECORD, WEIGHTS = "run.json", "weights.safetensors"

@@ -5,14 +5,16 @@ from pathlib import Path
 import timm
 from huggingface_hub.constants import HF_HUB_CACHE
 
+from priorsam.flags import SamModel
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
 from priorsam.model.network.vit import DINOV2_S
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.files import full_disk
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import full_disk
-from priorsam.pipeline.priors.settings import SamModel
 from priorsam.pipeline.sam.weights import fetch_sam
 
 
+@command
 def fetch_weights(model: SamModel = "vit_h", backbone: str = DINOV2_S) -> Path:
     """Fill the Hugging Face cache with SAM and a backbone, and return that folder."""
     new_network(Architecture(classes=2, backbone=backbone), pretrained=True)

@@ -11,6 +11,10 @@ class PriorsamError(Exception):
         self.faults = list(faults) or [message]
 
 
+class Stopped(PriorsamError):
+    """A failure of one task that every other would share."""
+
+
 def raise_all(faults: Sequence[str]) -> None:
     """Raise the first fault, if there is one. The rest travel with it, for `data check`."""
     if faults:

@@ -18,11 +18,11 @@ from affine import Affine
 from rasterio.rpc import RPC
 from scipy import ndimage
 
+from priorsam.pipeline.geometry.tiles import Window
 from priorsam.pipeline.labels.reading import open_labels
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
-from priorsam.pipeline.scenes.raster import open_dataset
+from priorsam.pipeline.rasters.raster import open_dataset
 from priorsam.pipeline.scenes.source import open_manifest
-from priorsam.pipeline.scenes.tiles import Window
 
 UTM = "EPSG:32632"
 ORIGIN = Affine(0.5, 0, 500_000, 0, -0.5, 5_400_000)

@@ -11,9 +11,9 @@ from helpers import TINY, Regions, make_dataset, read
 from typer.main import get_command
 
 from priorsam.cli.main import app
+from priorsam.pipeline.basics.settings import read_toml
+from priorsam.pipeline.manifests.manifest import Manifest
 from priorsam.pipeline.priors.build import BuildOptions
-from priorsam.pipeline.scenes.manifest import Manifest
-from priorsam.pipeline.settings import read_toml
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -11,7 +11,7 @@ pytestmark = pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="needs
 REFILL = """
 from concurrent.futures import ThreadPoolExecutor
 from resource import RUSAGE_SELF, getrusage
-from priorsam.pipeline.devices import keep_freed_memory
+from priorsam.pipeline.basics.guest import keep_freed_memory
 
 def faults():
     before = getrusage(RUSAGE_SELF).ru_minflt
@@ -24,7 +24,7 @@ with ThreadPoolExecutor(1) as worker:
 """
 MAPPED = """
 from pathlib import Path
-from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.store.settings import PriorSettings
 from priorsam.pipeline.priors.tile import SamSegmenter
 from priorsam.pipeline.sam.weights import fetch_sam
 

@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from affine import Affine
 
+from priorsam.flags import DeviceFlags, Location
 from priorsam.model.demo.town import CLASSES, draw_town
 from priorsam.model.inference.predict import predict
 from priorsam.model.inference.predictor import MapOptions
-from priorsam.model.scoring.evaluate import Evaluation, evaluate
+from priorsam.model.scoring.evaluate import evaluate
+from priorsam.model.scoring.tally import Evaluation
 from priorsam.model.training.train import train
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.files import is_free, write_bytes
+from priorsam.pipeline.basics.progress import Progress, as_callback, log, silent
+from priorsam.pipeline.basics.tables import Part, Picture, Shown
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, is_free, write_bytes
 from priorsam.pipeline.labels.reading import open_labels
 from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.outputs.pictures import (
@@ -25,10 +30,9 @@ from priorsam.pipeline.outputs.pictures import (
     scene_picture,
 )
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
-from priorsam.pipeline.priors.lookup import require_priors
-from priorsam.pipeline.progress import Progress, log, silent
-from priorsam.pipeline.scenes.raster import Raster, write_geotiff
+from priorsam.pipeline.rasters.raster import Raster, write_geotiff
 from priorsam.pipeline.scenes.source import open_manifest
+from priorsam.pipeline.store.lookup import require_priors
 
 DISTRICTS = {"train": (512, 1024), "test": (512, 512)}
 HEADING = "# A synthetic town, drawn by `priorsam demo`."
@@ -37,21 +41,29 @@ TRAINING: dict[str, Any] = {"crop": 128, "steps": 120}
 
 
 @dataclass(frozen=True)
-class Demo:
+class Demo(Shown):
     scores: Evaluation
     picture: Path
     map: Path
 
+    def parts(self) -> list[Part]:
+        return [*self.scores.parts(), f"Picture: {self.picture}", f"Map: {self.map}"]
 
+    def pictures(self) -> list[Picture]:
+        return [Picture.read(self.picture)]
+
+
+@command
 def run_demo(
     out: Location = "priorsam-demo",
     *,
     options: BuildOptions | None = None,
     overwrite: bool = False,
-    progress: Progress = silent,
+    progress: Progress | bool = silent,
+    **flags: Unpack[DeviceFlags],
 ) -> Demo:
     """Draw a town into `out`, then build priors, train, score and map. A second call continues the first."""
-    folder, options = Path(out), options or BuildOptions()
+    folder, options, progress = Path(out), (options or BuildOptions()).given(flags), as_callback(progress)
     manifest, store, run = folder / "town.toml", folder / "priors.zarr", folder / "run"
     is_demo = manifest.is_file() and manifest.read_bytes().startswith(HEADING.encode())
     if not is_demo and not is_free(str(folder)):
@@ -68,13 +80,14 @@ def run_demo(
         priors=store,
         cache=folder / "staged",
         device=options.device,
+        precision=options.precision,
         overwrite=overwrite,
         progress=progress,
         **TRAINING,
     )
     log.info("4/4 Mapping a district that it has not seen.")
     how = MapOptions(priors=store, build=options)
-    scores = evaluate(run, manifest, options=how, progress=progress)
+    scores = evaluate(run, manifest, options=how, overwrite=overwrite, progress=progress)
     [map_file] = predict(run, manifest, folder / "map.tif", options=how, overwrite=overwrite, progress=progress)
     _draw(picture, manifest, store, map_file)
     return Demo(scores, picture.path, map_file)

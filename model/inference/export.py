@@ -5,12 +5,14 @@ import json
 
 import torch
 
+from priorsam.flags import Location
 from priorsam.model.run import Run
+from priorsam.pipeline.basics.commands import command
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location
 from priorsam.pipeline.outputs.output import Origin, Output
 
 
+@command
 def export_onnx(run: Location, out: Location, *, overwrite: bool = False) -> None:
     """From `image` (float32, in the file's units) and, if the run uses priors, `sgo` and `sgb` (int32) to `logits`."""
     opened = Run.open(run)

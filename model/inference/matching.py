@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from priorsam.model.run import ImageryRecord, RunRecord
+from priorsam.pipeline.basics.progress import log
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.progress import log
+from priorsam.pipeline.rasters.imagery import Imagery
+from priorsam.pipeline.rasters.raster import Raster
 from priorsam.pipeline.scenes.bands import matching, require_extras, require_like
-from priorsam.pipeline.scenes.imagery import Imagery
 from priorsam.pipeline.scenes.levels import Levels, levels_of, misfit
-from priorsam.pipeline.scenes.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
 
 SIZE_TOLERANCE = 1.1  # a network does not notice less
@@ -24,6 +24,10 @@ class MatchedScene:
     working: Scene
     """At the run's resolution, where SAM and the network look."""
     bands: list[int]
+
+    @property
+    def key(self) -> str:
+        return self.working.key
 
 
 def match_scene(scene: Scene, run: RunRecord) -> MatchedScene:

@@ -1,35 +1,33 @@
 """A trained run, applied to scenes and arrays."""
 
-import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
-from functools import cached_property, partial
-from itertools import batched, starmap
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any, Unpack
 
 import numpy as np
-import torch
-from torch import Tensor
 
+from priorsam.flags import Location, MapFlags
+from priorsam.model.inference.blocks import Mapper, MapJob, block_side
 from priorsam.model.inference.matching import MatchedScene, match_scene
-from priorsam.model.inference.priors import obtain_priors, stored_priors
-from priorsam.model.inference.voting import voted
-from priorsam.model.inference.windows import Strip, finish, sweep
-from priorsam.model.network.dbnet import PriorSamDBNet
+from priorsam.model.inference.priors import build_lacking, stored_priors
+from priorsam.model.inference.windows import OVERLAP, WindowGrid
 from priorsam.model.run import Run
-from priorsam.pipeline.devices import choose_device, choose_precision, describe_device, keep_freed_memory
+from priorsam.model.tokens import WindowTokens
+from priorsam.pipeline.basics.commands import command, with_flags
+from priorsam.pipeline.basics.devices import choose_device, choose_precision
+from priorsam.pipeline.basics.progress import Progress, log, silent, track
 from priorsam.pipeline.errors import PriorsamError, attempt_all
-from priorsam.pipeline.files import Location
-from priorsam.pipeline.priors.arrays import ScenePriors, limit_objects
+from priorsam.pipeline.geometry.tiles import Tiling, Window, covered_by, nearest, parts
+from priorsam.pipeline.manifests.manifest import IGNORE
 from priorsam.pipeline.priors.build import BuildOptions
-from priorsam.pipeline.progress import Progress, log, silent, track
-from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Tiling, Window, covered_by, nearest, pad_to, parts
+from priorsam.pipeline.store.arrays import ScenePriors
 
-BATCH_PIXELS = {"cpu": 2**19, "mps": 2**19, "cuda": 2**21}
-OCCUPANCY_TILE = 512
 PIECE = 2048  # of the input's grid at a time, which may be far finer than the run's
+Piece = tuple[Window, np.ndarray]
+"""(2, height, width): classes, and their confidence in per cent."""
 
 
 @dataclass(frozen=True)
@@ -39,24 +37,33 @@ class MapOptions:
     use_priors: bool = True
     tta: bool = False
     """Average over the eight flips and turns."""
-    overlap: float = 0.25
+    overlap: float = OVERLAP
     """Of neighbouring windows. 0.5 is a little smoother, at more than twice the cost."""
     build: BuildOptions = field(default_factory=BuildOptions)
-    """The device and precision, for SAM and the network, and SAM's checkpoint."""
+    """The device, precision and workers, for SAM and the network, and SAM's checkpoint."""
+
+    def __post_init__(self) -> None:
+        if not 0 < self.overlap <= 0.75:
+            raise PriorsamError(f"An overlap of {self.overlap} is not above 0 and at most 0.75.")
+        if not self.use_priors and (self.priors or self.build.checkpoint):
+            raise PriorsamError("--no-priors runs no SAM. Leave it out, or leave out --priors and --checkpoint.")
+
+    def given(self, flags: Mapping[str, Any]) -> "MapOptions":
+        use_priors = not flags.get("no_priors", not self.use_priors)
+        return with_flags(self, {**flags, "use_priors": use_priors, "build": self.build.given(flags)})
 
 
 class Predictor:
-    """The network loads on first use, after the input has been checked."""
+    """Maps arrays with a run. The network loads on first use, after the input has been checked."""
 
-    def __init__(self, run: Location, options: MapOptions | None = None) -> None:
-        self.run, self.options = Run.open(run), options or MapOptions()
+    @command
+    def __init__(self, run: Location, options: MapOptions | None = None, **flags: Unpack[MapFlags]) -> None:
+        self.run, self.options = Run.open(run), (options or MapOptions()).given(flags)
         self.record, self.weights = self.run.record, self.run.weights()
         self.device = choose_device(self.options.build.device)
         self.precision = choose_precision(self.options.build.precision, self.device)
-        if not 0 < self.options.overlap <= 0.75:
-            raise PriorsamError(f"An overlap of {self.options.overlap} is not above 0 and at most 0.75.")
-        if not self.options.use_priors and (self.options.priors or self.options.build.checkpoint):
-            raise PriorsamError("--no-priors runs no SAM. Leave it out, or leave out --priors and --checkpoint.")
+        self.mapper = Mapper(self.run, self.weights, self.device, self.precision)
+        self.uses_priors = self.options.use_priors and self.record.priors is not None
         if not self.record.priors and (self.options.priors or self.options.build.checkpoint):
             log.info("%s was trained with --fusion none, so it reads no priors and runs no SAM.", run)
         if not self.options.use_priors and self.record.priors and not self.record.settings.prior_dropout:
@@ -64,6 +71,7 @@ class Predictor:
                 f"{run} never trained without priors, so it cannot map without them. Train with --prior-dropout."
             )
 
+    @command
     def __call__(self, image: np.ndarray) -> np.ndarray:
         """Class numbers for a (height, width, bands) array at the run's resolution, with red, green and blue first.
 
@@ -73,8 +81,8 @@ class Predictor:
         with scene_of_array(image, self.record.imagery.extra_bands, self.record.imagery.dtype) as (scene, store):
             [matched] = self.match([scene])
             [priors] = self.priors([matched], store=store)
-            for strip in self.strips(matched, priors):
-                classes[strip.window.slices] = strip.classes
+            for window, piece in self.pieces(matched, priors):
+                classes[window.slices] = piece[0]
         return classes
 
     def match(self, scenes: Sequence[Scene], progress: Progress = silent) -> list[MatchedScene]:
@@ -84,94 +92,58 @@ class Predictor:
 
     def identity(self, scene: MatchedScene, priors: ScenePriors | None) -> object:
         """Everything but the imagery that decides a map. Priors not yet built will have the network's precision."""
-        how, uses_priors = self.options, self.options.use_priors and self.record.priors is not None
-        sam = uses_priors and ((priors and priors.precision) or self.precision)
+        how, sam = self.options, self.uses_priors and ((priors and priors.precision) or self.precision)
         network = self.weights.identity, self.record.mapping_identity, self.device.type, self.precision
         return network, sam, how.tta, how.overlap, scene.native.imagery.fill, scene.native.extras_identity
 
-    def stored_priors(self, scenes: Sequence[MatchedScene], progress: Progress = silent) -> list[ScenePriors | None]:
-        if not self.options.use_priors:
+    def stored_priors(
+        self, scenes: Sequence[MatchedScene], progress: Progress = silent, store: Location | None = None
+    ) -> list[ScenePriors | None]:
+        if not self.uses_priors:
             return [None] * len(scenes)
-        return stored_priors(self.run, [s.working for s in scenes], self.options.priors, self.options.build, progress)
+        working = [scene.working for scene in scenes]
+        return stored_priors(self.run, working, self.options.priors or store, self.options.build, progress)
 
     def priors(
         self, scenes: Sequence[MatchedScene], progress: Progress = silent, store: Location | None = None
     ) -> list[ScenePriors | None]:
-        if not self.options.use_priors:
-            return [None] * len(scenes)
-        working = [scene.working for scene in scenes]
-        return obtain_priors(self.run, working, self.options.priors or store, self.options.build, progress)
+        """Those that are not stored are built."""
+        found = self.stored_priors(scenes, progress, store)
+        if not self.uses_priors or None not in found:
+            return found
+        lacking = [scene.working for scene, priors in zip(scenes, found, strict=True) if priors is None]
+        options = replace(self.options.build, dry_run=False)
+        _, built = build_lacking(self.run, lacking, self.options.priors or store, options, progress)
+        return [priors or built.pop(0) for priors in found]
 
-    def strips(self, scene: MatchedScene, priors: ScenePriors | None, progress: Progress = silent) -> Iterator[Strip]:
-        """The map, piece by piece, on the input's grid. Ground with no imagery is skipped."""
-        shape, native_shape = scene.working.imagery.grid.shape, scene.native.imagery.grid.shape
-        tiling, tiles = Tiling(shape, OCCUPANCY_TILE), scene.working.tiles(OCCUPANCY_TILE)
-        size, done = self.record.architecture.size, 0
+    def job(self, scene: MatchedScene, priors: ScenePriors | None) -> MapJob:
+        record, shape = self.record, scene.working.imagery.grid.shape
+        windows = WindowGrid(shape, record.architecture.size, self.options.overlap)
+        blocks = Tiling(shape, block_side(record.priors.settings.tile if record.priors else 256, len(record.classes)))
+        tokens = record.tokens and WindowTokens(record.tokens, self.precision, scene.working, scene.bands, windows)
+        clicks = record.clicks.get(scene.key, ())
+        return MapJob(scene.working, scene.bands, windows, blocks, priors, self.options.tta, clicks, tokens or None)
 
-        def has_imagery(window: Window) -> bool:
-            return bool(tiles[tiling.touched(window).slices].any())
+    def pieces(self, scene: MatchedScene, priors: ScenePriors | None, progress: Progress = silent) -> Iterator[Piece]:
+        """The map, made in this process."""
+        job = self.job(scene, priors)
+        return on_own_grid(scene, blocks_of(job), partial(self.mapper.map_block, job), progress)
 
-        def advance(pixels: int) -> None:
-            nonlocal done
-            done += pixels
-            progress("Mapping megapixels", -(-done // 10**6), -(-math.prod(shape) // 10**6))
 
-        predict = partial(self._predict_row, scene, priors)
-        overlap = math.ceil(size * self.options.overlap)
-        voters = priors if any(self.record.trust) else None
-        tile = voters.tiling.size if voters else 1
-        blends = sweep(shape, size, overlap, len(self.record.classes), has_imagery, predict, advance, tile)
-        if voters:
-            blends = voted(
-                blends, voters.tiling, lambda own: voters.read_ids(own) * scene.working.valid(own), self.record.trust
-            )
-        for strip in starmap(finish, blends):
-            target = covered_by(strip.window, shape, native_shape)
-            for window in parts(target, PIECE):
-                source, pick = nearest(window, native_shape, shape)
-                classes, confidence = (
-                    layer[source.within(strip.window)][pick] for layer in (strip.classes, strip.confidence)
-                )
-                blank = ~scene.native.valid(window) | (classes == IGNORE)
-                classes[blank] = confidence[blank] = IGNORE
-                yield Strip(window, classes, confidence)
+def blocks_of(job: MapJob) -> list[Window]:
+    return list(job.blocks.windows(job.scene.possible_tiles(job.blocks.size)))
 
-    def _predict_row(
-        self, scene: MatchedScene, priors: ScenePriors | None, row: list[Window]
-    ) -> Iterator[tuple[Window, np.ndarray]]:
-        if not row:
-            return
-        span = row[0]._replace(width=row[-1].right - row[0].left)
-        pixels, valid = scene.working.inputs(span, scene.bands)
-        ids = priors.read_ids(span) * valid if priors else np.zeros(span.shape, np.int32)
-        edges = (priors.read_layer("sgb", span) == 1) & valid if priors else np.zeros(span.shape, bool)
-        mean, size = np.array(self.record.imagery.mean, np.float32)[:, None, None], self.record.architecture.size
 
-        def inputs(window: Window) -> tuple[np.ndarray, ...]:
-            image, sgo, sgb, present = (
-                pad_to(part[..., *window.within(span)], size) for part in (pixels, ids, edges, valid)
-            )
-            return np.where(present & ~np.isnan(image), image.astype(np.float32), mean), limit_objects(sgo), sgb
-
-        row = [window for window in row if valid[window.within(span)].any()]
-        for windows in batched(row, max(1, BATCH_PIXELS[self.device.type] // size**2)):
-            batch = (
-                torch.from_numpy(np.stack(part)).to(self.device) for part in zip(*map(inputs, windows), strict=True)
-            )
-            yield from zip(windows, self._probabilities(*batch).cpu().numpy(), strict=True)
-
-    def _probabilities(self, *inputs: Tensor) -> Tensor:
-        network = self.network
-        views = [(turns, flip) for turns in range(4) for flip in ([], [-1])] if self.options.tta else [(0, [])]
-        results = []
-        with torch.inference_mode(), torch.autocast(self.device.type, torch.bfloat16, enabled=self.precision == "bf16"):
-            for turns, flip in views:
-                logits = network(*(part.rot90(turns, (-2, -1)).flip(flip) for part in inputs))
-                results.append(logits.softmax(1).flip(flip).rot90(-turns, (-2, -1)))
-            return sum(results[1:], results[0]) / len(views)
-
-    @cached_property
-    def network(self) -> PriorSamDBNet:
-        log.info("The network runs on %s.", describe_device(self.device, self.precision))
-        keep_freed_memory()
-        return self.run.network(self.weights).to(self.device)
+def on_own_grid(
+    scene: MatchedScene, blocks: Sequence[Window], result_of: Callable[[Window], np.ndarray], progress: Progress
+) -> Iterator[Piece]:
+    """From blocks at the run's resolution to pieces of the input's grid, with nodata where it has no imagery."""
+    shape, native_shape = scene.working.imagery.grid.shape, scene.native.imagery.grid.shape
+    for block in track(blocks, "Blocks of the scene", len(blocks), progress):
+        result = result_of(block)
+        for window in parts(covered_by(block, shape, native_shape), PIECE) if (result[0] != IGNORE).any() else ():
+            source, pick = nearest(window, native_shape, shape)
+            piece = result[:, *source.within(block)]
+            piece = piece if shape == native_shape else piece[:, *pick]
+            piece[:, ~scene.native.valid(window)] = IGNORE
+            yield window, piece

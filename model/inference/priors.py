@@ -1,17 +1,19 @@
 """The priors that a run needs for new scenes: found where they exist, built and kept where they do not."""
 
+from dataclasses import replace
 from collections.abc import Sequence
 from pathlib import Path
 
+from priorsam.flags import Location
 from priorsam.model.run import PriorRecord, Run
+from priorsam.pipeline.basics.files import redact
+from priorsam.pipeline.basics.progress import Progress, log
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, redact
-from priorsam.pipeline.priors.arrays import ScenePriors
-from priorsam.pipeline.priors.build import BuildOptions, build_scenes, with_checkpoint_of
-from priorsam.pipeline.priors.lookup import finished_priors
-from priorsam.pipeline.priors.store import PriorStore
-from priorsam.pipeline.progress import Progress, log
+from priorsam.pipeline.priors.build import BuildOptions, BuildReport, build_scenes, with_checkpoint_of
 from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.store.arrays import ScenePriors
+from priorsam.pipeline.store.lookup import finished_priors
+from priorsam.pipeline.store.store import PriorStore
 
 
 def stored_priors(
@@ -32,25 +34,20 @@ def stored_priors(
     return found
 
 
-def obtain_priors(
+def build_lacking(
     run: Run, scenes: Sequence[Scene], location: Location | None, options: BuildOptions, progress: Progress
-) -> list[ScenePriors | None]:
-    """Missing priors are built into `location`, or without one into the run's folder."""
-    found = stored_priors(run, scenes, location, options, progress)
-    lacking = [scene for scene, priors in zip(scenes, found, strict=True) if priors is None]
-    if (trained := run.record.priors) is None or not lacking:
-        return found
+) -> tuple[BuildReport, list[ScenePriors]]:
+    """Into `location`, or without one into the run's folder."""
+    trained, options = run.record.priors, replace(options, shard=(0, 1))
+    assert trained, "a run that reads no priors lacks none"
     if options.checkpoint is None and (store := _training_store(trained)):
         options = with_checkpoint_of(store, options)
     if options.engine.identity(trained.settings) != trained.weights:
         raise PriorsamError(f"{run.folder} was trained on priors from other SAM weights. Give those with --checkpoint.")
     location = location or _own_store(run, options)
-    log.info("Priors are built into %s, and kept.", redact(location))
-    build_scenes(lacking, location, trained.settings, options, progress, rename=True)
-    built = finished_priors(lacking, PriorStore.open(location), progress)
-    if None in built:
-        raise PriorsamError(f"Another command changed {redact(location)} while it was in use. Run this one again.")
-    return [priors or built.pop(0) for priors in found]
+    if not options.dry_run:
+        log.info("Priors are built into %s, and kept.", redact(location))
+    return build_scenes(scenes, location, trained.settings, options, progress, rename=True)
 
 
 def _own_store(run: Run, options: BuildOptions) -> Path:

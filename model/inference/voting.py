@@ -8,7 +8,7 @@ from itertools import groupby
 
 import numpy as np
 
-from priorsam.pipeline.scenes.tiles import Tiling, Window
+from priorsam.pipeline.geometry.tiles import Tiling, Window
 
 Blend = tuple[Window, np.ndarray]
 """(classes, height, width) probabilities, which are 0 where no window saw the ground."""

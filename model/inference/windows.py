@@ -1,74 +1,65 @@
-"""Sliding windows over a scene of any size, blended so that no seam shows.
+"""The windows in which the network sees a scene. They lie on one grid, however the work is cut."""
 
-The scene is swept in panels of bounded width, one row of windows at a time, so memory does not grow with it.
-"""
-
-from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
-from priorsam.model.inference.voting import Blend
-from priorsam.pipeline.scenes.manifest import IGNORE
-from priorsam.pipeline.scenes.tiles import Shape, Window
+from priorsam.pipeline.geometry.tiles import Shape, Window, pad_to
+from priorsam.pipeline.scenes.scene import Scene
 
-PANEL = 4096
-MAX_GATHERED = 2**25  # probabilities that wait to vote, unless one tile has more
+OVERLAP = 0.25
 
 
 @dataclass(frozen=True)
-class Strip:
-    """A finished part of a map."""
+class WindowGrid:
+    shape: Shape
+    size: int
+    overlap: float = OVERLAP
 
-    window: Window
-    classes: np.ndarray
-    confidence: np.ndarray  # the winning class's probability, in per cent
+    @cached_property
+    def origins(self) -> list[np.ndarray]:
+        """The tops and the lefts. The last of each is moved inward to end at the scene's edge."""
+        step = self.size - self._shared
+        return [np.append(np.arange(0, side - self.size, step), max(side - self.size, 0)) for side in self.shape]
 
+    @property
+    def taper(self) -> np.ndarray:
+        """A window's say fades to nothing at its edge, where it sees the least context."""
+        ramp = np.minimum(np.arange(self.size), np.arange(self.size)[::-1]) + 0.5
+        ramp = ramp.clip(max=self._shared).astype(np.float32) ** 2
+        return ramp[:, None] * ramp
 
-def origins(length: int, size: int, overlap: int) -> list[int]:
-    """The last window is moved inward to end at the scene's edge."""
-    return [*range(0, length - size, size - overlap), max(length - size, 0)]
+    def over(self, part: Window) -> list[Window]:
+        tops, lefts = (
+            starts[(starts < run.stop) & (starts + self.size > run.start)].tolist()
+            for starts, run in zip(self.origins, part.slices, strict=True)
+        )
+        return [Window(top, left, self.size, self.size).clipped(self.shape) for top in tops for left in lefts]
 
+    def around(self, part: Window) -> Window:
+        """All that the windows over a part see."""
+        first, last = (windows := self.over(part))[0], windows[-1]
+        return Window(first.top, first.left, last.bottom - first.top, last.right - first.left)
 
-def sweep(
-    shape: Shape,
-    size: int,
-    overlap: int,
-    classes: int,
-    has_imagery: Callable[[Window], bool],
-    predict: Callable[[list[Window]], Iterator[tuple[Window, np.ndarray]]],
-    advance: Callable[[int], None],
-    tile: int = 1,
-) -> Iterator[Blend]:
-    """`predict` takes a row of windows, and yields (classes, size, size) probabilities for those it finds imagery in.
-
-    `advance` hears of each stretch of pixels passed. Panels are whole multiples of `tile`.
-    """
-    # A window's say fades to nothing at its edge, where it sees the least context.
-    ramp = np.minimum(np.arange(size) + 0.5, np.arange(size)[::-1] + 0.5).clip(max=overlap).astype(np.float32) ** 2
-    taper = ramp[:, None] * ramp
-    tops, all_lefts = (origins(length, size, overlap) for length in shape)
-    panel = tile * max(1, min(PANEL, MAX_GATHERED // (classes * tile)) // tile)
-    for start in range(0, shape[1], panel):
-        end = min(start + panel, shape[1])
-        lefts = [left for left in all_lefts if start - size < left < end]
-        sums, filled_to = np.zeros((classes, size, lefts[-1] + size - lefts[0]), np.float32), 0
-        for top, next_top in zip(tops, [*tops[1:], shape[0]], strict=True):
-            row = [Window(top, left, size, size).clipped(shape) for left in lefts]
-            if has_imagery(Window(top, lefts[0], size, sums.shape[2])):
-                for window, probabilities in predict(list(filter(has_imagery, row))):
-                    sums[:, :, window.left - lefts[0] : window.left - lefts[0] + size] += probabilities * taper
-                    filled_to = window.bottom
-            rows = next_top - top
-            if filled_to > top:
-                done = sums[:, :rows, start - lefts[0] : end - lefts[0]]
-                yield Window(top, start, rows, end - start), done / np.maximum(done.sum(0), 1e-30)
-                sums[:, : size - rows], sums[:, size - rows :] = sums[:, rows:], 0
-            advance(rows * (end - start))
+    @property
+    def _shared(self) -> int:
+        return max(1, round(self.overlap * self.size))
 
 
-def finish(window: Window, sums: np.ndarray) -> Strip:
-    total = sums.sum(0)
-    seen = total > 0
-    confidence = np.rint(100 * sums.max(0) / np.where(seen, total, 1))
-    return Strip(window, np.where(seen, sums.argmax(0), IGNORE).astype(np.uint8), confidence.astype(np.uint8))
+class Pixels:
+    """A part of a scene, read once, from which windows are cut."""
+
+    def __init__(self, scene: Scene, bands: list[int], part: Window) -> None:
+        self.part, (self.values, self.valid) = part, scene.inputs(part, bands)
+
+    def has_imagery(self, window: Window) -> bool:
+        return bool(self.valid[window.within(self.part)].any())
+
+    def cut(self, layer: np.ndarray, window: Window, size: int) -> np.ndarray:
+        return pad_to(layer[..., *window.within(self.part)], size)
+
+    def image(self, window: Window, size: int, mean: tuple[float, ...]) -> np.ndarray:
+        """As the network takes it: the training mean where there is no imagery."""
+        image, valid = self.cut(self.values, window, size).astype(np.float32), self.cut(self.valid, window, size)
+        return np.where(valid & ~np.isnan(image), image, np.array(mean, np.float32)[:, None, None])

@@ -1,12 +1,10 @@
 """Attentive cross-modal fusion (ACMF) of image and prior features at one scale, and its ablations."""
 
-from typing import Literal
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-FusionKind = Literal["acmf", "residual", "concat", "none"]
+from priorsam.flags import FusionKind
 
 
 class Fusion(nn.Module):

@@ -1,6 +1,6 @@
 """The prior adapter and the scaled subsampling projection (SSP).
 
-The paper's parameters, computed in a folded form that tests/test_network.py holds to the plain one:
+The paper's parameters, computed in a folded form that tests/model/network/test_network.py holds to the plain one:
 
 - A pixel's input (in an object or not, on a boundary or not) has four states. So the 1x1 convolution and its ReLU are
   a table of four rows, and the 3x3 convolution after them is a convolution of a one-hot image.

@@ -6,7 +6,8 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from priorsam.model.network.acmf import Fusion, FusionKind
+from priorsam.flags import FusionKind
+from priorsam.model.network.acmf import Fusion
 from priorsam.model.network.adapter import CHANNELS, PriorBranch
 from priorsam.model.network.decoder import Decoder
 from priorsam.model.network.encoder import STRIDES, SWIN_S, SWIN_WINDOW, Encoder

@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from priorsam.pipeline.priors.arrays import MAX_WINDOW_OBJECTS
+from priorsam.pipeline.store.arrays import MAX_WINDOW_OBJECTS
 
 STRIDE = 4
 ACROSS_EDGES = 0.02  # not 0, since all four neighbours of a pixel may lie in other objects

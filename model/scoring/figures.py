@@ -1,22 +1,30 @@
 """The pictures of an evaluation."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
-from matplotlib.figure import Figure
 
-from priorsam.pipeline.labels.reading import Labels
+from priorsam.pipeline.geometry.tiles import Window
+from priorsam.pipeline.manifests.manifest import LandClass
 from priorsam.pipeline.outputs.output import Output
-from priorsam.pipeline.outputs.pictures import class_palette, literal, save_figure, save_panels, scene_picture
-from priorsam.pipeline.scenes.manifest import LandClass
-from priorsam.pipeline.scenes.raster import Raster
+from priorsam.pipeline.outputs.pictures import (
+    class_palette,
+    emboldened,
+    literal,
+    save_figure,
+    save_panels,
+    window_picture,
+)
 from priorsam.pipeline.scenes.scene import Scene
 
-WORST = 4
+SHOWN = 3  # blocks at each end
 MAX_ANNOTATED = 20  # classes
 
 
 def draw_confusion(output: Output, confusion: np.ndarray, classes: Sequence[LandClass]) -> None:
+    from matplotlib.figure import Figure
+
     shares, names = confusion / np.maximum(confusion.sum(1, keepdims=True), 1), [literal(land.name) for land in classes]
     side = 3 + 0.45 * min(len(classes), 40)
     figure = Figure((side, side), layout="constrained")
@@ -31,23 +39,41 @@ def draw_confusion(output: Output, confusion: np.ndarray, classes: Sequence[Land
     save_figure(output, figure)
 
 
-class WorstScenes:
-    """Keeps pictures of the least accurate scenes as they go by."""
+class _Block(NamedTuple):
+    accuracy: float
+    labelled: int
+    scene: Scene
+    window: Window
+    predicted: np.ndarray
+    truth: np.ndarray
 
-    def __init__(self, classes: Sequence[LandClass]) -> None:
-        self.classes, self.palette = classes, class_palette(classes)
-        self.kept: list[tuple[float, list[tuple[str, np.ndarray]]]] = []
 
-    def offer(self, accuracy: float, scene: Scene, predicted: Raster, labels: Labels, renumber: np.ndarray) -> None:
-        if len(self.kept) == WORST and accuracy >= self.kept[-1][0]:
+class Extremes:
+    """Keeps the most and the least accurate blocks as they go by. A sliver, or one class alone, shows little."""
+
+    def __init__(self, classes: Sequence[LandClass], sparse: bool) -> None:
+        self.classes, self.sparse, self.kept = classes, sparse, {"best": list[_Block](), "worst": list[_Block]()}
+
+    def offer(
+        self, confusion: np.ndarray, scene: Scene, window: Window, predicted: np.ndarray, truth: np.ndarray
+    ) -> None:
+        if not (labelled := int(confusion.sum())):
             return
-        window, picture = scene_picture(scene)
-        panels = [
-            (scene.name, picture),
-            (f"prediction, {100 * accuracy:.1f}% right", self.palette[predicted.read(window)[0]]),
-            ("truth", self.palette[renumber[labels.read(window)]] * scene.valid(window)[..., None]),
-        ]
-        self.kept = sorted([*self.kept, (accuracy, panels)], key=lambda entry: entry[0])[:WORST]
+        block = _Block(confusion.trace() / labelled, labelled, scene, window, predicted, truth)
+        is_plain = confusion.sum(1).max() > 0.95 * labelled
+        for (end, kept), sign in zip(self.kept.items(), (-1, 1), strict=True):
+            if not (end == "best" and is_plain and len(kept) == SHOWN):
+                kept.append(block)
+            most = max(each.labelled for each in kept)
+            self.kept[end] = sorted(kept, key=lambda b: (b.labelled < most / 10, sign * b.accuracy))[:SHOWN]
 
-    def draw(self, output: Output) -> None:
-        save_panels(output, [panel for _, panels in self.kept for panel in panels], 3, self.classes)
+    def draw(self, output: Output, end: str) -> None:
+        palette, panels = class_palette(self.classes), []
+        for accuracy, _, scene, window, predicted, truth in self.kept[end]:
+            place = "" if window.shape == scene.imagery.grid.shape else f", x {window.left}, y {window.top}"
+            panels += [
+                (scene.name + place, window_picture(scene, window)),
+                (f"map, {100 * accuracy:.1f}% right", palette[predicted]),
+                ("truth", palette[emboldened(truth) if self.sparse else truth]),
+            ]
+        save_panels(output, panels, 3, self.classes)

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import ndimage
 
+from priorsam.pipeline.manifests.manifest import IGNORE, LandClass
 from priorsam.pipeline.priors.painting import boundaries
-from priorsam.pipeline.scenes.manifest import IGNORE, LandClass
 
 TOLERANCE = 3
 """Pixels within which two boundaries match."""
@@ -24,6 +24,10 @@ class ClassScores:
     f1: float | None
     pixels: int
     scored: bool
+    users_accuracy: float | None
+    """Of what the map calls this class, the share that is. Also called precision."""
+    producers_accuracy: float | None
+    """Of what is this class, the share that the map finds. Also called recall."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,10 @@ class Scores:
     mf1: float
     bf1: float | None
     classes: dict[str, ClassScores]
+
+
+def share(part: float, whole: float) -> float | None:
+    return part / whole if whole else None
 
 
 def confusion_matrix(truth: np.ndarray, predicted: np.ndarray, classes: int) -> np.ndarray:
@@ -62,12 +70,16 @@ def boundary_f1(counts: np.ndarray) -> float | None:
     return float(2 * precision * recall / (precision + recall)) if precision + recall else 0.0
 
 
-def scores_from(confusion: np.ndarray, classes: Sequence[LandClass], edges: np.ndarray | None = None) -> Scores:
-    """The means are over the scored classes that occur in the labels or in the map."""
-    hits, true, predicted = np.diag(confusion).tolist(), confusion.sum(1).tolist(), confusion.sum(0).tolist()
+def scores_from(
+    confusion: np.ndarray, classes: Sequence[LandClass], edges: np.ndarray | None = None, unmapped: np.ndarray | int = 0
+) -> Scores:
+    """The means are over the scored classes that occur. Labelled pixels that are `unmapped` count as wrong."""
+    hits, true, predicted = (
+        each.tolist() for each in (np.diag(confusion), confusion.sum(1) + unmapped, confusion.sum(0))
+    )
     by_class = {
         land.name: ClassScores(
-            hit / (a + b - hit) if a + b else None, 2 * hit / (a + b) if a + b else None, a, land.scored
+            share(hit, a + b - hit), share(2 * hit, a + b), a, land.scored, share(hit, b), share(hit, a)
         )
         for land, hit, a, b in zip(classes, hits, true, predicted, strict=True)
     }

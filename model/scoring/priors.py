@@ -4,15 +4,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from priorsam.model.scoring.metrics import MARGIN, near
+from priorsam.flags import Location
+from priorsam.model.scoring.metrics import MARGIN, near, share
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.progress import Progress, as_callback, silent, track
+from priorsam.pipeline.basics.tables import Part, Shown, Table, percent
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location
 from priorsam.pipeline.labels.reading import open_labels
-from priorsam.pipeline.priors.lookup import require_priors
+from priorsam.pipeline.manifests.manifest import IGNORE
 from priorsam.pipeline.priors.painting import boundaries
-from priorsam.pipeline.progress import Progress, silent, track
-from priorsam.pipeline.scenes.manifest import IGNORE
 from priorsam.pipeline.scenes.source import open_manifest
+from priorsam.pipeline.store.lookup import require_priors
 
 
 @dataclass(frozen=True)
@@ -26,16 +28,22 @@ class Fit:
 
 
 @dataclass(frozen=True)
-class PriorFit:
+class PriorFit(Shown):
     overall: Fit
     classes: dict[str, Fit]
 
+    def parts(self) -> list[Part]:
+        named = [*self.classes.items(), ("all", self.overall)]
+        rows = [(name, *map(percent, (fit.coverage, fit.purity, fit.boundary_recall))) for name, fit in named]
+        return [Table("Priors against the training labels", ("class", "coverage", "purity", "boundary recall"), rows)]
 
+
+@command
 def score_priors(
-    manifest: Location, priors: Location, *, root: Location | None = None, progress: Progress = silent
+    manifest: Location, priors: Location, *, root: Location | None = None, progress: Progress | bool = silent
 ) -> PriorFit:
     """Over the training split, so that choosing prior settings by it tells nothing about the test."""
-    source, contents = open_manifest(manifest, root)
+    (source, contents), progress = open_manifest(manifest, root), as_callback(progress)
     if not (scenes := source.labelled("train")):
         raise PriorsamError(f'{source.label} has no scenes with split = "train".')
     _, stored = require_priors(source, scenes, priors, progress)
@@ -67,6 +75,4 @@ def _count(truth: np.ndarray, ids: np.ndarray, sgb: np.ndarray, core: tuple[slic
 
 def _fit(counts: np.ndarray) -> Fit:
     pixels, covered, pure, edges, found = counts.tolist()
-    return Fit(
-        *(part / whole if whole else None for part, whole in ((covered, pixels), (pure, covered), (found, edges)))
-    )
+    return Fit(share(covered, pixels), share(pure, covered), share(found, edges))

@@ -8,12 +8,12 @@ import numpy as np
 import shapely
 
 from priorsam.model.training.staging import StagedScene
+from priorsam.pipeline.basics.files import digest
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import digest
-from priorsam.pipeline.scenes.grid import Grid
+from priorsam.pipeline.geometry.grid import Grid
+from priorsam.pipeline.geometry.shapes import onto_grid
+from priorsam.pipeline.geometry.tiles import Tiling, Window
 from priorsam.pipeline.scenes.ground import Ground, overlaps
-from priorsam.pipeline.scenes.shapes import onto_grid
-from priorsam.pipeline.scenes.tiles import Tiling, Window
 
 HELD_OUT = 0.125
 MAX_WITHHELD = 1 / 3  # with the cells of overlapping frames that only touch held-out ground

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import torch
 
+from priorsam.pipeline.basics.files import replacing
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import replacing
 
 CHECKPOINT = "checkpoint.pt"
 

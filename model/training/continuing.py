@@ -7,13 +7,13 @@ from typing import Any
 from priorsam.model.run import FORMAT_VERSION, Run, RunRecord
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training.data import TrainingData
+from priorsam.pipeline.basics.files import digest
+from priorsam.pipeline.basics.settings import differences
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import digest
-from priorsam.pipeline.scenes.fingerprint import file_hash
-from priorsam.pipeline.scenes.layers import is_vector, vector_fingerprint
-from priorsam.pipeline.scenes.raster import Raster
+from priorsam.pipeline.rasters.fingerprint import file_hash
+from priorsam.pipeline.rasters.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.settings import differences
+from priorsam.pipeline.vectors.layers import is_vector, vector_fingerprint
 
 ADJUSTABLE = {"epochs", "steps", "patience", "accumulate"}
 _REMEDY = "Choose another --out, and add --init to start from these weights."

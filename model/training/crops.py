@@ -14,11 +14,11 @@ from torch.utils.data import Dataset, DistributedSampler, RandomSampler, Sampler
 from priorsam.model.network.vit import TOKEN_STRIDE
 from priorsam.model.training.cells import Cell, Place
 from priorsam.model.training.staging import StagedScene
-from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.priors.arrays import ScenePriors
-from priorsam.pipeline.scenes.manifest import IGNORE
-from priorsam.pipeline.scenes.tiles import Tiling, Window, pad_to
+from priorsam.pipeline.geometry.tiles import Tiling, Window, pad_to
+from priorsam.pipeline.manifests.manifest import IGNORE
+from priorsam.pipeline.store.arrays import ScenePriors
+from priorsam.pipeline.store.chunks import ChunkedArray, DamagedChunk
 
 PLACEMENT_TRIES = 8
 

@@ -6,22 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
+from priorsam.flags import Location
 from priorsam.model.run import ImageryRecord, PriorRecord
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training.cells import Cell, Place, cells_of, hold_out, keep_fraction, twins_among
 from priorsam.model.training.crops import CropReader, TrainingCrops, ValidationCrops
 from priorsam.model.training.staging import StagedScene, stage
+from priorsam.pipeline.basics.files import cache_folder, redact
+from priorsam.pipeline.basics.progress import Progress, log, silent, track
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.files import Location, cache_folder, redact
-from priorsam.pipeline.priors.lookup import require_priors
-from priorsam.pipeline.progress import Progress, log, silent, track
+from priorsam.pipeline.manifests.manifest import LandClass, Manifest
+from priorsam.pipeline.rasters.fingerprint import file_hash
 from priorsam.pipeline.scenes.bands import network_bands
-from priorsam.pipeline.scenes.fingerprint import file_hash
 from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
 from priorsam.pipeline.scenes.levels import common_levels
-from priorsam.pipeline.scenes.manifest import LandClass, Manifest
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import collar_notes, open_manifest
+from priorsam.pipeline.store.lookup import require_priors
 
 
 @dataclass(frozen=True)

@@ -15,10 +15,10 @@ from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.network.vit import TOKEN_STRIDE, VitEncoder
 from priorsam.model.training.crops import CropReader, TrainingCrops, ValidationCrops
 from priorsam.model.training.data import TrainingData
-from priorsam.pipeline.chunks import ChunkedArray
-from priorsam.pipeline.files import digest
-from priorsam.pipeline.progress import Progress, log
-from priorsam.pipeline.scenes.tiles import Tiling, positions
+from priorsam.pipeline.basics.files import digest
+from priorsam.pipeline.basics.progress import Progress, log
+from priorsam.pipeline.geometry.tiles import Tiling, positions
+from priorsam.pipeline.store.chunks import ChunkedArray
 
 MAX_BYTES = 50e9  # or half of the free space. Past that, tokens are computed at each step
 BATCH = 8

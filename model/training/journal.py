@@ -18,11 +18,11 @@ from torch.utils.data import default_collate
 from priorsam.model.run import WEIGHTS, Run, Weights
 from priorsam.model.training.checkpoint import History
 from priorsam.model.training.crops import Crop, ValidationCrops
+from priorsam.pipeline.basics.files import write_bytes
+from priorsam.pipeline.basics.progress import log
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import write_bytes
 from priorsam.pipeline.outputs.output import CHANGED, Origin, Output
 from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, object_picture, save_figure, save_panels
-from priorsam.pipeline.progress import log
 from priorsam.pipeline.scenes.bands import to_rgb
 
 SAMPLES = 3

@@ -25,9 +25,9 @@ from priorsam.model.training.journal import Journal
 from priorsam.model.training.optimizer import make_optimizer, set_rate
 from priorsam.model.training.team import Team
 from priorsam.model.training.trust import learn_trust
+from priorsam.pipeline.basics.progress import Progress, log
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.progress import Progress, log
-from priorsam.pipeline.scenes.manifest import IGNORE
+from priorsam.pipeline.manifests.manifest import IGNORE
 
 MIN_VALIDATION_STEPS = 20  # a tiny epoch would use up the patience before anything is learnt
 CHECKPOINT_SECONDS = 300

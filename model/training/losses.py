@@ -4,7 +4,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from priorsam.model.network.objects import object_means
-from priorsam.pipeline.scenes.manifest import IGNORE
+from priorsam.pipeline.manifests.manifest import IGNORE
 
 
 def cross_entropy(logits: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:

@@ -13,14 +13,14 @@ import numpy as np
 import zarr
 from filelock import FileLock
 
-from priorsam.pipeline.chunks import ChunkedArray, DamagedChunk
+from priorsam.pipeline.basics.files import digest, remove, replacing, walk
+from priorsam.pipeline.basics.progress import Progress
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.files import digest, remove, replacing, walk
+from priorsam.pipeline.geometry.tiles import Shape, Tiling, Window, parts
 from priorsam.pipeline.labels.reading import BLOCK, Labels, open_labels, stray_labels
-from priorsam.pipeline.progress import Progress
-from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
+from priorsam.pipeline.manifests.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window, parts
+from priorsam.pipeline.store.chunks import ChunkedArray, DamagedChunk
 
 LAYOUT_VERSION = 2
 CHUNK = 256

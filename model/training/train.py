@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from filelock import FileLock, Timeout
 
+from priorsam.flags import Device, Location, Precision
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
 from priorsam.model.network.vit import VitEncoder
 from priorsam.model.run import RECORD, WEIGHTS, Run, RunRecord, Weights
@@ -21,13 +22,13 @@ from priorsam.model.training.journal import Journal
 from priorsam.model.training.loop import Trainer
 from priorsam.model.training.team import join_team
 from priorsam.model.weights import check_backbone, new_network
-from priorsam.pipeline.devices import choose_device, choose_precision, describe_device, keep_freed_memory
+from priorsam.pipeline.basics.devices import choose_device, choose_precision, describe_device, keep_freed_memory
+from priorsam.pipeline.basics.files import absolute, is_free, redact
+from priorsam.pipeline.basics.progress import Progress, log, silent
+from priorsam.pipeline.basics.settings import differences, read_toml
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, absolute, is_free, redact
 from priorsam.pipeline.priors.tile import release_sam
-from priorsam.pipeline.progress import Progress, log, silent
 from priorsam.pipeline.scenes.ground import require_unseen
-from priorsam.pipeline.settings import Device, Precision, differences, read_toml
 
 ARCHITECTURE_SETTINGS = {"backbone", "fusion", "ssp", "object_pooling", "object_edges", "width", "crop"}
 HEADS = ("decoder.head.", "decoder.direct.")

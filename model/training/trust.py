@@ -8,7 +8,7 @@ from torch.utils.data import DataLoader
 
 from priorsam.model.inference.voting import object_sums, object_votes
 from priorsam.model.training.crops import Crop, ValidationCrops
-from priorsam.pipeline.scenes.manifest import IGNORE, LandClass
+from priorsam.pipeline.manifests.manifest import IGNORE, LandClass
 
 WEIGHTS = np.array([0, 0.5, 1, 2, 4, 8], np.float32)
 MIN_GAIN = 0.002  # in mIoU, for one class to depart from the rest. Validation splits are small

@@ -17,11 +17,11 @@ from priorsam.pipeline.annotations.cvat import read_cvat
 from priorsam.pipeline.annotations.labelme import read_labelme
 from priorsam.pipeline.annotations.marks import Export, Mark, Picture
 from priorsam.pipeline.annotations.yolo import read_yolo
+from priorsam.pipeline.basics.files import content_hash, exists, read_bytes, read_head, read_text, redact
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import content_hash, exists, read_bytes, read_head, read_text, redact
-from priorsam.pipeline.scenes.imagery import Imagery
-from priorsam.pipeline.scenes.manifest import tidy_path
-from priorsam.pipeline.scenes.shapes import transformed
+from priorsam.pipeline.geometry.shapes import transformed
+from priorsam.pipeline.manifests.manifest import tidy_path
+from priorsam.pipeline.rasters.imagery import Imagery
 
 # For each EXIF orientation, from the unit square of the upright photo to that of its stored pixels.
 _TURNS = {

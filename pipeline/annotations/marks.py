@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import shapely
 
-from priorsam.pipeline.scenes.shapes import cell_polygons
+from priorsam.pipeline.geometry.shapes import cell_polygons
 
 PEN = 5  # pixels either side of a line or a point, as LabelMe draws them
 

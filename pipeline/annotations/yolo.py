@@ -8,10 +8,10 @@ from typing import Any
 import shapely
 
 from priorsam.pipeline.annotations.marks import Export, Mark, Picture, polygon
+from priorsam.pipeline.basics.files import absolute, exists, is_folder, read_text, redact
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import absolute, exists, is_folder, read_text, redact
-from priorsam.pipeline.scenes.folders import RASTER_SUFFIXES, visible_files
-from priorsam.pipeline.scenes.manifest import split_named, tidy_path
+from priorsam.pipeline.manifests.folders import RASTER_SUFFIXES, visible_files
+from priorsam.pipeline.manifests.manifest import split_named, tidy_path
 
 
 def read_yolo(location: str, contents: dict[str, Any]) -> Export:

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 import numpy as np
 import shapely
 
+from priorsam.pipeline.geometry.shapes import cell_polygons, tiles_under, transformed
+from priorsam.pipeline.geometry.tiles import Tiling, Window
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.shapes import cell_polygons, tiles_under, transformed
-from priorsam.pipeline.scenes.tiles import Tiling, Window
-from priorsam.pipeline.scenes.vectors import Features
+from priorsam.pipeline.vectors.features import Features
 
 CHIP = 2048  # pixels a side. Up to this size, an image with its own label file is labelled all over
 CELL, GAP, RIM = 128, 256, 2  # pixels: around a feature, between features, and past the outermost

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.manifest import MAX_CLASSES
+from priorsam.pipeline.manifests.manifest import MAX_CLASSES
 
 
 @dataclass
@@ -14,6 +14,7 @@ class DraftClasses:
     ignore: list[Any] = field(default_factory=list)
     label_field: str | None = None
     soft_edges: bool = False
+    sparse: bool = False
 
     def add(self, name: str, comment: str, **keys: Any) -> None:
         """Names are made distinct. A colour that is taken is left out."""

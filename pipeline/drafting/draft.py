@@ -9,6 +9,10 @@ from typing import Any
 
 import shapely
 
+from priorsam.flags import Location
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.files import absolute, is_folder, locked, redact, write_bytes
+from priorsam.pipeline.basics.progress import Progress, as_callback, log, silent
 from priorsam.pipeline.drafting.classes import DraftClasses
 from priorsam.pipeline.drafting.exports import exports_in, from_exports, home_of
 from priorsam.pipeline.drafting.pairing import Pairs, pair_labels, with_extras, without_extras
@@ -18,17 +22,18 @@ from priorsam.pipeline.drafting.vector_classes import vector_classes
 from priorsam.pipeline.drafting.words import BACKGROUND, VOID
 from priorsam.pipeline.drafting.writing import manifest_text, path_from
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.files import Location, absolute, is_folder, locked, redact, write_bytes
+from priorsam.pipeline.labels.points import on_imagery
+from priorsam.pipeline.labels.reading import open_labels
+from priorsam.pipeline.manifests.manifest import Manifest
 from priorsam.pipeline.outputs.output import Origin, Output
-from priorsam.pipeline.outputs.vectors import write_polygons
-from priorsam.pipeline.progress import Progress, log, silent
-from priorsam.pipeline.scenes.manifest import Manifest
+from priorsam.pipeline.outputs.vectors import write_features
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import as_data_set, collar_notes, name_clashes, open_source
 
 Areas = Sequence[shapely.Geometry | None]
 
 
+@command
 def draft_manifest(
     images: Location,
     labels: Location | None,
@@ -36,17 +41,20 @@ def draft_manifest(
     *,
     label_field: str | None = None,
     complete: bool | None = None,
+    sparse: bool = False,
     nodata: object = None,
     extra: Sequence[Location] = (),
     overwrite: bool = False,
-    progress: Progress = silent,
+    progress: Progress | bool = silent,
 ) -> bool:
     """Returns whether the manifest has labels. Areas of interest go into a folder beside `out`.
 
     `images` is a raster, a folder, or an annotation tool's export. `labels` is a raster, a vector file, an export or
-    a folder of one kind. `complete` says whether ground with no vector feature is background, or unknown.
+    a folder of one kind. `complete` makes ground with no vector feature background, and `sparse` leaves it unknown.
     """
-    path = Path(absolute(out))
+    if sparse and complete:
+        raise PriorsamError("Give --sparse or --complete, not both.")
+    path, complete, progress = Path(absolute(out)), False if sparse else complete, as_callback(progress)
     if path.suffix.lower() != ".toml":
         raise PriorsamError(f"{out} must end in .toml.")
     _require_absent(path)
@@ -79,17 +87,20 @@ def draft_manifest(
     elif labels and not exports:
         classes = raster_classes(pairs.files, progress)
     head = {"version": 1, "name": path.stem, "root": ".", "ignore": classes.ignore, **head}
-    head |= {"soft_edges": True} if classes.soft_edges else {}
+    head |= {key: True for key in ("soft_edges", "sparse") if getattr(classes, key)}
 
     shares = _shares(pairs, areas, head, classes, progress)
     outputs = [
         None if share.area is None else _claim_area(share, path.with_suffix(".aoi"), overwrite) for share in shares
     ]
-    entries = [_entry(share, output, path.parent, are_vectors) for share, output in zip(shares, outputs, strict=True)]
+    entries = [
+        _entry(share, output, path.parent, are_vectors and not classes.sparse)
+        for share, output in zip(shares, outputs, strict=True)
+    ]
     for share, output in zip(shares, outputs, strict=True):
         if output and not output.done:
             parts = shapely.get_parts(share.area)
-            write_polygons(output, parts[shapely.area(parts) > 0], {}, share.scene.imagery.grid)
+            write_features(output, [(parts[shapely.area(parts) > 0], {})], share.scene.imagery.grid)
     with locked(path.parent):
         _require_absent(path)
         write_bytes(str(path), manifest_text(head, classes, entries).encode(), durable=True)
@@ -138,10 +149,18 @@ def _shares(pairs: Pairs, areas: Areas, head: dict[str, Any], classes: DraftClas
         raise PriorsamError(
             f"Labels such as {redact(pairs.files[0])} hold fewer than two classes. Check that they are labels."
         )
-    if all(scene.split for scene, _ in surveyed):
+    values = {**head, "classes": [keys for keys, _ in classes.classes], "scenes": [{"image": "*"}]}
+    if classes.sparse:  # training cross-validates, so it needs no splits
+        shares, manifest = (
+            [Share(scene, "train", area) for scene, area in surveyed],
+            Manifest.parse(values, "The labels"),
+        )
+        points = [open_labels(scene, manifest).points for scene, _ in surveyed]
+        for note in on_imagery([scene for scene, _ in surveyed], points, manifest.classes)[1]:
+            log.warning("%s", note)
+    elif all(scene.split for scene, _ in surveyed):
         shares = [Share(scene, str(scene.split), area) for scene, area in surveyed]
     else:
-        values = {**head, "classes": [keys for keys, _ in classes.classes], "scenes": [{"image": "*"}]}
         scenes, outlines = zip(*surveyed, strict=True)
         shares = list(propose_splits(scenes, outlines, Manifest.parse(values, "The labels"), progress))
     used = {share.scene.image for share in shares}
@@ -161,14 +180,14 @@ def _claim_area(share: Share, folder: Path, overwrite: bool) -> Output:
     return Output(folder / share.split / f"{scene.name}.gpkg", origin, "area", overwrite=overwrite)
 
 
-def _entry(share: Share, area: Output | None, root: Path, are_vectors: bool) -> dict[str, Any]:
+def _entry(share: Share, area: Output | None, root: Path, needs_area: bool) -> dict[str, Any]:
     scene = share.scene
     entry = {
         "split": share.split,
         "image": path_from(root, scene.image),
         "extra": tuple(path_from(root, file) for file in scene.extra),
         "label": scene.label and path_from(root, scene.label),
-        "aoi": path_from(root, str(area.path)) if area else "all" if are_vectors and scene.label else None,
+        "aoi": path_from(root, str(area.path)) if area else "all" if needs_area and scene.label else None,
         "label_field": scene.label and scene.label_field,
     }
     return {key: value for key, value in entry.items() if value}

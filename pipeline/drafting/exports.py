@@ -9,13 +9,13 @@ from itertools import takewhile
 
 from priorsam.pipeline.annotations.exports import forget_exports, likeness, marks_of, read_export, stem_of
 from priorsam.pipeline.annotations.marks import Export, Picture
+from priorsam.pipeline.basics.files import is_folder, redact
+from priorsam.pipeline.basics.progress import Progress, log, track
 from priorsam.pipeline.drafting.classes import DraftClasses
 from priorsam.pipeline.drafting.words import BACKGROUND, VOID
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import is_folder, redact
-from priorsam.pipeline.progress import Progress, log, track
-from priorsam.pipeline.scenes.folders import RASTER_SUFFIXES, visible_files
-from priorsam.pipeline.scenes.manifest import split_named, value_key
+from priorsam.pipeline.manifests.folders import RASTER_SUFFIXES, visible_files
+from priorsam.pipeline.manifests.manifest import split_named, value_key
 from priorsam.pipeline.scenes.scene import Scene
 
 SPLITS = ("train", "val", "test")

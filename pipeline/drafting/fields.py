@@ -6,7 +6,7 @@ import numpy as np
 
 from priorsam.pipeline.drafting.words import CLASS_FIELD, MEASURE, is_cover
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.manifest import MAX_CLASSES
+from priorsam.pipeline.manifests.manifest import MAX_CLASSES
 
 Columns = Mapping[str, np.ndarray]
 """Each feature's values as text, which is empty where it has none."""

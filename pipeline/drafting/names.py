@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from functools import reduce
 from operator import and_
 
-from priorsam.pipeline.scenes.manifest import LAYER
-from priorsam.pipeline.scenes.stacks import LIST
+from priorsam.pipeline.manifests.manifest import LAYER
+from priorsam.pipeline.rasters.stacks import LIST
 
 _WORD = re.compile(r"\d+|[^\W\d_]+")
 Key = tuple[str, ...]

@@ -8,14 +8,14 @@ from pathlib import PurePosixPath
 
 import numpy as np
 
+from priorsam.pipeline.basics.files import exists, is_folder, redact
+from priorsam.pipeline.basics.progress import log
 from priorsam.pipeline.drafting.names import pair_files, pair_layers, words_of_names
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import exists, is_folder, redact
-from priorsam.pipeline.progress import log
-from priorsam.pipeline.scenes.folders import RASTER_SUFFIXES, images_in, visible_files
-from priorsam.pipeline.scenes.layers import is_vector, vector_files
-from priorsam.pipeline.scenes.manifest import LAYER
+from priorsam.pipeline.manifests.folders import RASTER_SUFFIXES, images_in, visible_files
+from priorsam.pipeline.manifests.manifest import LAYER
 from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.vectors.layers import is_vector, vector_files
 
 
 @dataclass(frozen=True)

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from priorsam.pipeline.basics.progress import Progress, log, track
 from priorsam.pipeline.drafting.classes import DraftClasses
-from priorsam.pipeline.drafting.legends import Entry, label_map_near, legend_of
 from priorsam.pipeline.drafting.words import VOID
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.labels import soft
 from priorsam.pipeline.labels.codes import LabelRaster
-from priorsam.pipeline.progress import Progress, log, track
-from priorsam.pipeline.scenes.manifest import IGNORE, MAX_CLASSES
+from priorsam.pipeline.labels.legends import Entry, label_map_near, legend_of
+from priorsam.pipeline.manifests.manifest import IGNORE, MAX_CLASSES
 
 Key = tuple[str | None, str | None]
 """A colour, a value, or for a palette entry both."""

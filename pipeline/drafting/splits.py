@@ -11,14 +11,14 @@ import shapely
 from scipy.sparse import coo_array
 from scipy.sparse.csgraph import connected_components
 
+from priorsam.pipeline.basics.progress import Progress, log, track
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.geometry.shapes import burn, onto_grid, tiles_under
+from priorsam.pipeline.geometry.tiles import Tiling, Window
 from priorsam.pipeline.labels.reading import BLOCK, open_labels
-from priorsam.pipeline.progress import Progress, log, track
+from priorsam.pipeline.manifests.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.ground import ground_of, overlaps
-from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.shapes import burn, onto_grid, tiles_under
-from priorsam.pipeline.scenes.tiles import Tiling, Window
 
 SHARES = {"train": 0.7, "val": 0.15, "test": 0.15}
 MAX_WHOLE = 0.17  # a place with more of the labelled ground than this is cut in three

@@ -8,19 +8,18 @@ from pathlib import PurePosixPath
 import numpy as np
 import shapely
 
+from priorsam.pipeline.basics.files import exists, redact
+from priorsam.pipeline.basics.progress import Progress, log, track
 from priorsam.pipeline.drafting.areas import CHIP, surveyed
 from priorsam.pipeline.drafting.classes import DraftClasses
 from priorsam.pipeline.drafting.fields import class_field, sure_fields
 from priorsam.pipeline.drafting.pairing import Pairs
 from priorsam.pipeline.drafting.words import BACKGROUND, GROUND, OBJECT, OUTLINE, is_cover
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import exists, redact
-from priorsam.pipeline.labels.shapes import class_keys
-from priorsam.pipeline.progress import Progress, log, track
-from priorsam.pipeline.scenes.layers import layers_of
-from priorsam.pipeline.scenes.manifest import LAYER
+from priorsam.pipeline.manifests.manifest import LAYER, name_key
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.vectors import Features, features_on
+from priorsam.pipeline.vectors.features import Features, class_keys, features_on, looks_swapped, swapped
+from priorsam.pipeline.vectors.layers import layers_of
 
 LINE_WIDTH = 5.0
 SAMPLES, COMPLETE = 0.25, 0.6  # shares of the surveyed ground that the features cover
@@ -45,6 +44,8 @@ def vector_classes(
     if not pairs.layers and all(len(layers) <= 1 for layers in found):
         found = [dict(zip([ONLY], layers.values(), strict=False)) for layers in found]
     if not any(len(features.shapes) for layers in found for features in layers.values()):
+        if any(looks_swapped(str(scene.label), scene.imagery.raster.grid) for scene in scenes):
+            raise PriorsamError(swapped(label))
         is_empty = all(features.layer_is_empty for layers in found for features in layers.values())
         cause = "has no features" if is_empty else "lies wholly outside its image"
         raise PriorsamError(f"{label} {cause}. Check its CRS, and that the two belong together.")
@@ -71,9 +72,10 @@ def vector_classes(
     areas = surveyed(scenes, [_all_shapes(layers) for layers in found], is_own, outlines)
     if complete is None:
         complete = _is_complete(classes, members, scenes, areas, is_stated=all(is_own) or bool(outline), label=label)
+    draft.sparse = not complete
     _describe(draft, classes, members, complete)
     if not complete:
-        log.info("The features are samples, so the ground between them is ignored. --complete makes it background.")
+        log.info("The features are samples, so the ground between them is unknown. --complete makes it background.")
     return draft, areas if complete or outline else [None] * len(scenes)
 
 
@@ -148,7 +150,7 @@ def _classes_of(layer: str, title: str, values: np.ndarray | None) -> list[_Clas
     if unclassed := counts.pop("", 0):
         log.info("%d of %d features have no class, so their ground is ignored.", unclassed, len(values))
     for value, _ in counts.most_common():
-        spellings[" ".join(value.casefold().split())].append(value)
+        spellings[name_key(value)].append(value)
     for same in (same for same in spellings.values() if same[1:]):
         log.info("%s are taken as one class.", " and ".join(map(repr, same)))
     return [_Class(same[0], layer, tuple(same)) for same in spellings.values()]
@@ -212,10 +214,10 @@ def _describe(
         draft.add(
             land.name,
             f"{counts[land]:,} features"
-            + (". The width of its lines or points, in metres, is a guess" if land in thin else ""),
+            + (". The width of its lines or points, in metres, is a guess" if land in thin and complete else ""),
             layer=land.layer or None,
             value=(list(land.values) if land.values[1:] else land.values[0]) if land.values else None,
-            width=LINE_WIDTH if land in thin else None,
+            width=LINE_WIDTH if land in thin and complete else None,
         )
     if complete:
         draft.add_background("surveyed ground that no feature covers", value=list(stated.values) if stated else None)
@@ -225,5 +227,4 @@ def _describe(
             f"{counts[stated]:,} features",
             layer=stated.layer or None,
             value=list(stated.values),
-            width=LINE_WIDTH if stated in thin else None,
         )

@@ -9,10 +9,10 @@ from itertools import takewhile
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from priorsam.pipeline.basics.files import is_remote, redact
 from priorsam.pipeline.drafting.classes import DraftClasses
-from priorsam.pipeline.files import is_remote, redact
-from priorsam.pipeline.scenes.manifest import LAYER
-from priorsam.pipeline.scenes.stacks import BAND, LIST
+from priorsam.pipeline.manifests.manifest import LAYER
+from priorsam.pipeline.rasters.stacks import BAND, LIST
 
 _PATHS = ("image", "label", "aoi", "extra")
 _COMMENTS = {
@@ -21,6 +21,7 @@ _COMMENTS = {
     "nodata": "fill that the files do not tag. Write false if it is ground",
     "heights": "which of the `extra` layers are heights",
     "soft_edges": "odd values at the edges of classes go to the nearest class",
+    "sparse": "ground with no label is unknown, and new classes in the labels are taken up",
     "aoi": "where the labels are taken to be complete. Check it in a GIS",
 }
 

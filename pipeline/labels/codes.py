@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.manifest import value_key
-from priorsam.pipeline.scenes.raster import Raster
-from priorsam.pipeline.scenes.tiles import Tiling, Window
+from priorsam.pipeline.geometry.tiles import Tiling, Window
+from priorsam.pipeline.manifests.manifest import value_key
+from priorsam.pipeline.rasters.raster import Raster
 
 TRANSPARENT = -(2**31)
 FLAT_LEVELS = 6  # that JPEG leaves in a patch of one colour

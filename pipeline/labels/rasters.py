@@ -7,19 +7,20 @@ from functools import cached_property, partial
 import numpy as np
 from rasterio.enums import Resampling
 
+from priorsam.pipeline.basics.files import digest, redact
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import digest, redact
+from priorsam.pipeline.geometry.overlay import Overlay
+from priorsam.pipeline.geometry.tiles import Window, coarse_parts, nearest
 from priorsam.pipeline.labels import soft
 from priorsam.pipeline.labels.codes import TRANSPARENT, Census, LabelRaster
-from priorsam.pipeline.scenes.fingerprint import fingerprint
-from priorsam.pipeline.scenes.manifest import IGNORE, Manifest, value_key
-from priorsam.pipeline.scenes.overlay import Overlay
-from priorsam.pipeline.scenes.raster import Raster
+from priorsam.pipeline.labels.points import Points
+from priorsam.pipeline.manifests.manifest import IGNORE, Manifest, value_key
+from priorsam.pipeline.rasters.fingerprint import fingerprint
+from priorsam.pipeline.rasters.raster import Raster
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Window, coarse_parts, nearest
 
 
-class _Laid(Overlay):
+class Laid(Overlay):
     """A label file on a scene. It is decoded before it is warped, so that its nodata tag cannot swallow a class."""
 
     def __init__(self, file: Raster, scene: Scene) -> None:
@@ -54,11 +55,12 @@ class _Laid(Overlay):
 
 class RasterLabels:
     left_out: Mapping[str, set[object]] = {}
+    points = Points()
 
     def __init__(self, location: str, scene: Scene, manifest: Manifest) -> None:
         self.file, self.soft_edges = LabelRaster(location), manifest.soft_edges
         self.label, self.fingerprint = self.file.raster.label, fingerprint(self.file.raster)
-        self.laid = _Laid(self.file.raster, scene)
+        self.laid = Laid(self.file.raster, scene)
         self.misses_image = self.laid.misses
         self.known = dict.fromkeys(map(value_key, manifest.ignore), IGNORE)
         for i, land in enumerate(manifest.classes):
@@ -143,11 +145,12 @@ class ClassMasks:
     """A black and white mask for each class. Later classes lie on top, and one with no file is not on the image."""
 
     left_out: Mapping[str, set[object]] = {}
+    points = Points()
 
     def __init__(self, location: str, scene: Scene, manifest: Manifest, files: Mapping[str, str]) -> None:
         self.label, self.background = redact(location), manifest.background
         self.masks = [
-            (i, file := LabelRaster(files[land.layer]), _Laid(file.raster, scene), _threshold(file))
+            (i, file := LabelRaster(files[land.layer]), Laid(file.raster, scene), _threshold(file))
             for i, land in enumerate(manifest.classes)
             if land.layer and land.layer in files
         ]

@@ -1,18 +1,21 @@
 """Opening a scene's labels, whatever their kind."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Protocol
 
 import numpy as np
 
 from priorsam.pipeline.annotations.exports import read_export
-from priorsam.pipeline.files import exists
+from priorsam.pipeline.basics.files import exists
+from priorsam.pipeline.geometry.tiles import Tiling, Window
+from priorsam.pipeline.labels.points import Points
 from priorsam.pipeline.labels.rasters import ClassMasks, RasterLabels
-from priorsam.pipeline.labels.shapes import annotation_labels, vector_labels
-from priorsam.pipeline.scenes.layers import is_vector
-from priorsam.pipeline.scenes.manifest import LAYER, Manifest
+from priorsam.pipeline.labels.shapes import ShapeLabels, annotation_labels, vector_labels
+from priorsam.pipeline.manifests.manifest import LAYER, Manifest
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Tiling, Window
+from priorsam.pipeline.vectors.features import swapped
+from priorsam.pipeline.vectors.layers import is_vector
 
 BLOCK = 1024  # pixels a side that are read at once
 
@@ -22,6 +25,8 @@ class Labels(Protocol):
     fingerprint: str
     left_out: Mapping[str, set[object]]
     """Features that count for nothing, by the reason."""
+    points: Points
+    """Those of a sparse manifest. `read` has them too."""
 
     @property
     def misses_image(self) -> bool: ...
@@ -55,11 +60,13 @@ def count_classes(scene: Scene, labels: Labels) -> np.ndarray:
 
 def stray_labels(labels: Iterable[Labels]) -> list[str]:
     """Faults for files that touch none of their images. One file for many images may well miss some."""
-    misses: dict[str, bool] = {}
+    by_file = defaultdict(list)
     for each in labels:
-        misses[each.label] = misses.get(each.label, True) and each.misses_image
+        by_file[each.label].append(each)
     return [
-        f"{label} lies wholly outside its image. Check its CRS, and that the two belong together."
-        for label in misses
-        if misses[label]
+        swapped(label)
+        if any(isinstance(each, ShapeLabels) and each.looks_swapped() for each in same)
+        else f"{label} lies wholly outside its image. Check its CRS, and that the two belong together."
+        for label, same in by_file.items()
+        if all(each.misses_image for each in same)
     ]

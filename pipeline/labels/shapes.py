@@ -1,22 +1,26 @@
 """Labels from polygons and lines, burned window by window."""
 
+import dataclasses
 from collections import Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import shapely
 
 from priorsam.pipeline.annotations.exports import marks_on
+from priorsam.pipeline.basics.files import digest, redact
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import digest, redact
-from priorsam.pipeline.scenes.layers import vector_fingerprint
-from priorsam.pipeline.scenes.manifest import IGNORE, Manifest, value_key
+from priorsam.pipeline.geometry.shapes import burn
+from priorsam.pipeline.geometry.tiles import Window
+from priorsam.pipeline.labels.points import Points, names_of
+from priorsam.pipeline.manifests.manifest import IGNORE, Manifest, name_key, value_key
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.shapes import burn
-from priorsam.pipeline.scenes.tiles import Window
-from priorsam.pipeline.scenes.vectors import Features, features_on, single_parts
+from priorsam.pipeline.vectors.features import Features, class_keys, features_on, looks_swapped, single_parts
+from priorsam.pipeline.vectors.layers import vector_fingerprint
 
+SCRIBBLE = 0.75  # pixels on each side of a sparse line, so that the pixels under it touch by their sides
 NO_CLASS = -1  # ignored ground, which lies under the features that have a class
 
 
@@ -30,14 +34,13 @@ class ShapeLabels:
     background: int
     misses_image: bool
     left_out: Mapping[str, set[object]]
+    points: Points = dataclasses.field(default_factory=Points)
+    looks_swapped: Callable[[], bool] = bool
 
     def read(self, window: Window) -> np.ndarray:
-        return burn(self.tree, window, self.classes, self.background)
-
-
-def class_keys(values: np.ndarray) -> list[str]:
-    """A field's values as a manifest matches them. Empty where a feature has none."""
-    return ["" if value is None or value != value else value_key(value) for value in values.tolist()]
+        classes, (index, inside) = burn(self.tree, window, self.classes, self.background), self.points.within(window)
+        classes[index] = self.points.classes[inside]
+        return classes
 
 
 def vector_labels(
@@ -50,12 +53,14 @@ def vector_labels(
             f"{label} needs an `aoi` in the manifest, or unsurveyed ground would train as background. "
             'Give the surveyed polygons or bounds, or "all".'
         )
-    all_shapes, all_classes, is_empty, unclassed = [], [], True, set[object]()
+    all_shapes, all_classes, is_empty, unclassed, names, layers = [], [], True, set[object](), [], []
     for layer in files or dict.fromkeys(land.layer for land in manifest.classes if land.layer or not land.background):
         file, within = (files[str(layer)], None) if files else (location, layer)
         features = features_on(file, within, scene.imagery, scene.sharing.get(location))
         all_classes.append(classes := _classes(features, layer, scene.label_field, manifest, redact(file)))
         all_shapes.append(_widened(features.shapes, classes, scene, manifest, redact(file)))
+        names += names_of(file, within, features) if manifest.sparse else []
+        layers += [(file, within)] if manifest.sparse else []
         is_empty &= features.layer_is_empty
         unclassed |= {(file, layer, number) for number in features.numbers[classes == NO_CLASS].tolist()}
     shapes, classes = np.concatenate(all_shapes), np.concatenate(all_classes)
@@ -65,7 +70,16 @@ def vector_labels(
     misses = not is_empty and not len(tree.query(image, "intersects"))
     fingerprint = digest(f"{layer} {vector_fingerprint(file)}" for layer, file in (files or {"": location}).items())
     left_out = {"have no class, so their ground is ignored": unclassed}
-    return ShapeLabels(label, fingerprint, tree, classes[order].astype(np.uint8), manifest.background, misses, left_out)
+    labels = ShapeLabels(
+        label, fingerprint, tree, classes[order].astype(np.uint8), manifest.background, misses, left_out
+    )
+    labels.looks_swapped = partial(looks_swapped, location, scene.imagery.raster.grid)
+    if manifest.sparse:
+        is_point = (shapely.get_dimensions(shapes) == 0) & ~np.isin(classes, (IGNORE, NO_CLASS))
+        places = shapely.get_coordinates(shapes[is_point])[:, ::-1]
+        near = Points(places, classes[is_point].astype(np.uint8), [names[i] for i in np.flatnonzero(is_point)], layers)
+        labels.points = near.taken(near.within(Window(0, 0, *scene.imagery.grid.shape))[1])
+    return labels
 
 
 def annotation_labels(location: str, scene: Scene, manifest: Manifest) -> ShapeLabels:
@@ -94,7 +108,11 @@ def _classes(features: Features, layer: str | None, field: str | None, manifest:
     owns_layer = len(candidates) == 1 and not values and (field is None or layer)
     if owns_layer or not len(features.shapes):
         return np.full(len(features.shapes), candidates[0])
-    if field is None and values:
+    if field is None and manifest.sparse:  # its labels may also hold classes that it has yet to list
+        known = {name_key(key) for i in candidates for key in (classes[i].name, *classes[i].value)}
+        hits = {name: sum(name_key(key) in known for key in class_keys(each)) for name, each in features.fields.items()}
+        field = max(filter(hits.get, hits), key=hits.__getitem__, default=None)
+    elif field is None and values:
         holding = [name for name, column in features.fields.items() if not values.isdisjoint(class_keys(column))]
         # A class's code may well be among the features' own numbers.
         holding = [name for name in holding if values >= set(class_keys(features.fields[name])) - {""}] or holding
@@ -112,6 +130,10 @@ def _look_up(keys: Sequence[str], candidates: Sequence[int], manifest: Manifest,
     known = {"": NO_CLASS} | dict.fromkeys(map(value_key, manifest.ignore), IGNORE)
     for i in candidates:
         known |= dict.fromkeys(map(value_key, manifest.classes[i].value or [manifest.classes[i].name]), i)
+    if manifest.sparse:
+        names = {name_key(manifest.classes[i].name): i for i in range(len(manifest.classes))}
+        loose = names | {name_key(key): number for key, number in known.items()}
+        known = {key: loose[name_key(key)] for key in set(keys) if name_key(key) in loose} | known
     if unknown := Counter(key for key in keys if key not in known):
         listed = ", ".join(f"'{key}' ({count:,} of {len(keys):,} features)" for key, count in unknown.most_common(5))
         raise PriorsamError(
@@ -121,15 +143,23 @@ def _look_up(keys: Sequence[str], candidates: Sequence[int], manifest: Manifest,
 
 
 def _widened(shapes: np.ndarray, classes: np.ndarray, scene: Scene, manifest: Manifest, label: str) -> np.ndarray:
-    """Lines and points as polygons. They are buffered in metres, because pixels need not be square."""
+    """Lines, and points unless the labels are sparse, as polygons. A width is in metres on the ground."""
     shapes, thin = shapes.copy(), (shapely.get_dimensions(shapes) < 2) & ~np.isin(classes, (IGNORE, NO_CLASS))
+    thin &= (shapely.get_dimensions(shapes) == 1) | (not manifest.sparse)
     for number in np.unique(classes[thin]):
         land, size = manifest.classes[number], scene.imagery.grid.pixel_size
+        chosen = thin & (classes == number)
+        if land.width is None and manifest.sparse:
+            shapes[chosen] = shapely.buffer(shapes[chosen], SCRIBBLE, quad_segs=2)
+            continue
         if land.width is None:
-            raise PriorsamError(f"{label} has lines or points of the class '{land.name}'. Give it a `width` in metres.")
+            raise PriorsamError(
+                f"{label} has lines or points of the class '{land.name}'. "
+                "Give it a `width` in metres, or set `sparse = true` if they are samples."
+            )
         if size is None:
             raise PriorsamError(f"{scene.imagery.raster.label} has no georeference, so a `width` has no size on it.")
-        chosen, metres = thin & (classes == number), np.array(size[::-1])
+        metres = np.array(size[::-1])
         wide = shapely.buffer(shapely.transform(shapes[chosen], metres.__mul__), land.width / 2)
         shapes[chosen] = shapely.transform(wide, metres.__rtruediv__)
     return shapes

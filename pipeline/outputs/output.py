@@ -7,11 +7,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from priorsam.flags import Location
+from priorsam.pipeline.basics.files import absolute, digest, flush, is_remote, locked, partial_file, redact
+from priorsam.pipeline.basics.progress import log
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, absolute, digest, flush, is_remote, locked, partial_file, redact
 from priorsam.pipeline.outputs.in_use import copy_into_database, is_open, journals
 from priorsam.pipeline.outputs.stamps import Stamp, read_stamp, seal
-from priorsam.pipeline.progress import log
 
 CHANGED = "has been changed since priorsam wrote it. Rename it to keep the changes"
 
@@ -25,6 +26,17 @@ class Origin:
     """What identifies the files wherever they are."""
     part: object = None
     """Tells apart the outputs of one source."""
+
+    def stamp(self, folder: Path, made_with: object = None) -> Stamp:
+        here = absolute(folder)
+        places = [redact(f) if is_remote(str(f)) else posixpath.relpath(absolute(f), here) for f in self.files]
+        place = digest([self.part, *places])
+        content = place if self.content is None else digest([self.part, self.content])
+        return Stamp(digest([content, made_with]), place, content)
+
+    def is_that_of(self, found: Stamp, folder: Path) -> bool:
+        ours = self.stamp(folder)
+        return found.place == ours.place or found.content == ours.content
 
 
 class Output:
@@ -41,11 +53,7 @@ class Output:
     @property
     def stamp(self) -> Stamp:
         """For the file's metadata."""
-        folder, origin = absolute(self.path.parent), self.origin
-        places = [redact(f) if is_remote(str(f)) else posixpath.relpath(absolute(f), folder) for f in origin.files]
-        place = digest([origin.part, *places])
-        content = place if origin.content is None else digest([origin.part, origin.content])
-        return Stamp(digest([content, self.made_with]), place, content)
+        return self.origin.stamp(self.path.parent, self.made_with)
 
     @contextmanager
     def writing(self) -> Iterator[Path]:
@@ -53,18 +61,30 @@ class Output:
         target = self.path.resolve()
         with partial_file(target) as partial:
             yield partial
-            seal(partial)
+            self._seal(partial)
             flush(partial)
             with locked(target.parent):
                 self._check_again()
                 self._replace(target, partial)
                 self._state, self._unsealed = self._current_state(), False
 
+    def refresh(self) -> None:
+        """Notice that another job has written this very file."""
+        before = self._state
+        self._check_again()
+        self.done = bool(self._state) and (self.done or self._state != before)
+
+    def _read_stamp(self) -> tuple[Stamp, bool] | None:
+        return read_stamp(self.path)
+
+    def _seal(self, partial: Path) -> None:
+        seal(partial)
+
     def _inspect(self) -> tuple[bool, bool]:
         """Whether the file is done, and whether it has no seal. Raises if it is not ours to replace."""
         unsealed = False
-        if self.path.exists():
-            if self.path.suffix.lower() == ".toml" or not (found := read_stamp(self.path)):
+        if self._state:
+            if self.path.suffix.lower() == ".toml" or not (found := self._read_stamp()):
                 raise PriorsamError(
                     f"{self.path} exists and priorsam did not write it. Choose another name, or move it away."
                 )
@@ -74,7 +94,7 @@ class Output:
             unsealed = not theirs.place and not self._kept.exists()
             if not intact and not unsealed:
                 self._refuse(CHANGED)
-            if intact and theirs.place != ours.place and theirs.content != ours.content:
+            if intact and not self.origin.is_that_of(theirs, self.path.parent):
                 self._refuse("was made from another source. Choose another name")
         self._require_closed()
         return False, unsealed and not self.overwrite
@@ -90,7 +110,7 @@ class Output:
     def _check_again(self) -> None:
         """A map may take hours, in which its file can be edited, opened, or written by another command."""
         before, self._state = self._state, self._current_state()
-        is_twin = self._state != before and self.made_with is not None and read_stamp(self.path) == (self.stamp, True)
+        is_twin = self._state != before and self.made_with is not None and self._read_stamp() == (self.stamp, True)
         if self._state not in (before, ()) and (journals(self.path) or not is_twin):
             raise PriorsamError(f"{self.path} was changed by another program while this command ran, and is left so.")
         self._require_closed()

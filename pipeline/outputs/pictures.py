@@ -1,5 +1,9 @@
 """Pictures for people: previews, contact sheets and figures."""
 
+import io
+from PIL import Image
+from priorsam.pipeline.basics.tables import Picture
+from priorsam.pipeline.rasters.raster import open_dataset
 import colorsys
 from collections.abc import Sequence
 from pathlib import Path
@@ -7,13 +11,13 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from priorsam.flags import Location
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location
+from priorsam.pipeline.geometry.tiles import Tiling, Window
+from priorsam.pipeline.manifests.manifest import IGNORE, LandClass
 from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.scenes.bands import sam_bands, scene_stretch, to_rgb
-from priorsam.pipeline.scenes.manifest import LandClass
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.tiles import Tiling, Window
 
 if TYPE_CHECKING:  # imported where it draws, so that `predict` starts without it
     from matplotlib.figure import Figure
@@ -46,6 +50,13 @@ def boundary_picture(edges: np.ndarray) -> np.ndarray:
     return np.repeat(edges[..., None] * np.uint8(255), 3, axis=2)
 
 
+def emboldened(classes: np.ndarray) -> np.ndarray:
+    """Sparse labels, grown until a point shows in a panel."""
+    from scipy import ndimage
+
+    return np.where(classes == IGNORE, ndimage.minimum_filter(classes, max(3, len(classes) // 60)), classes)
+
+
 def busiest_view(tiling: Tiling, tiles: np.ndarray) -> Window:
     """The window of `VIEW` pixels that holds the most of these tiles."""
     views = Tiling(tiling.scene_shape, VIEW)
@@ -58,8 +69,22 @@ def busiest_view(tiling: Tiling, tiles: np.ndarray) -> Window:
 def scene_picture(scene: Scene) -> tuple[Window, np.ndarray]:
     """The busiest part of a scene, and how it looks."""
     window = busiest_view(Tiling(scene.imagery.grid.shape, VIEW // 4), scene.tiles(VIEW // 4))
+    return window, window_picture(scene, window)
+
+
+def window_picture(scene: Scene, window: Window) -> np.ndarray:
     bands = sam_bands(scene.imagery, None)
-    return window, to_rgb(*scene.read(window, bands), scene_stretch(scene.imagery, bands))
+    return to_rgb(*scene.read(window, bands), scene_stretch(scene.imagery, bands))
+
+
+def map_picture(path: Path) -> Picture:
+    """A whole map in its own colours, read from its overviews."""
+    with open_dataset(str(path)) as file:
+        shape = [max(1, side * min(VIEW, max(file.shape)) // max(file.shape)) for side in file.shape]
+        image = Image.fromarray(file.read(1, out_shape=shape))
+        image.putpalette([level for _, colour in sorted(file.colormap(1).items()) for level in colour], "RGBA")
+    image.save(contents := io.BytesIO(), "PNG")
+    return Picture(contents.getvalue())
 
 
 def claim_picture(path: Location, origin: Origin, overwrite: bool = False) -> Output:

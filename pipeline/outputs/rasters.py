@@ -17,10 +17,10 @@ import rasterio.shutil
 from rasterio._err import CPLE_BaseError
 from rasterio.errors import RasterioError
 
+from priorsam.pipeline.geometry.grid import Grid
+from priorsam.pipeline.geometry.tiles import Window
 from priorsam.pipeline.outputs.output import Output
-from priorsam.pipeline.scenes.grid import Grid
-from priorsam.pipeline.scenes.raster import open_dataset
-from priorsam.pipeline.scenes.tiles import Window
+from priorsam.pipeline.rasters.raster import open_dataset
 
 BLOCK = 256
 READ_BACK = 2**22  # pixels at a time

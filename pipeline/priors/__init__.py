@@ -1,1 +1,1 @@
-"""Object and boundary priors, their store, and the build that fills it."""
+"""The `priors` commands: filling a store with SAM, and looking at it."""

@@ -1,29 +1,36 @@
 """Filling a store: plan, record the scenes, then run each missing tile."""
 
-import queue
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
+from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 
+from priorsam.flags import BuildFlags, Device, Location, Precision
+from priorsam.pipeline.basics.commands import command, with_flags
+from priorsam.pipeline.basics.files import absolute, digest, locked
+from priorsam.pipeline.basics.progress import Progress, as_callback, log, silent
+from priorsam.pipeline.basics.tables import Part, Shown, duration
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location, absolute, digest, full_disk, locked, redact
-from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors, create_arrays
-from priorsam.pipeline.priors.plan import Plan, ScenePlan, plan_priors
-from priorsam.pipeline.priors.settings import PriorSettings, with_preset
-from priorsam.pipeline.priors.store import PriorStore, SceneRecord
-from priorsam.pipeline.priors.tile import SamSegmenter, SceneJob, Segmenter
-from priorsam.pipeline.priors.workers import Pool, Workers, open_pool
-from priorsam.pipeline.progress import Progress, log, silent
+from priorsam.pipeline.geometry.tiles import Window, positions
+from priorsam.pipeline.priors.tile import SamSegmenter, SceneJob, Segmenter, build_tile, tile_priors
+from priorsam.pipeline.priors.workers import Workers, open_pool
 from priorsam.pipeline.scenes.memory import scene_of_array
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import collar_notes, open_source
-from priorsam.pipeline.scenes.tiles import Window, positions
-from priorsam.pipeline.settings import Device, Precision
+from priorsam.pipeline.store.arrays import ScenePriors, create_arrays
+from priorsam.pipeline.store.plan import Plan, ScenePlan, plan_priors
+from priorsam.pipeline.store.settings import PriorSettings, with_preset
+from priorsam.pipeline.store.store import PriorStore, SceneRecord, read_record
+from priorsam.pipeline.tasks.running import Task, run_tasks
+from priorsam.pipeline.tasks.timing import seconds_for
 
-ATTEMPTS = 3
+BYTES_PER_PIXEL = 0.05  # both layers, compressed, on aerial imagery
+TIMED_TILES = 16
 
 
 @dataclass(frozen=True)
@@ -41,28 +48,45 @@ class BuildOptions:
     dry_run: bool = False
     segmenter: Segmenter | None = None
     """Stands in for SAM."""
+    compile: bool | None = None
 
     def __post_init__(self) -> None:
         if not 0 <= self.shard[0] < self.shard[1]:
             raise PriorsamError(f"There is no shard {self.shard[0]}/{self.shard[1]}. Shards count from 0 to N - 1.")
-        if self.workers.count and self.workers.scheduler:
-            raise PriorsamError("Give --workers or --scheduler, not both.")
+
+    def given(self, flags: Mapping[str, Any]) -> "BuildOptions":
+        if isinstance(shard := flags.get("shard", self.shard), str):
+            if not (share := re.fullmatch(r"(\d+)/(\d+)", shard.strip())):
+                raise PriorsamError(f"--shard is I/N, such as 0/8, and cannot be {shard}.")
+            shard = int(share[1]), int(share[2])
+        workers = with_flags(self.workers, {"count": flags.get("workers", self.workers.count), **flags})
+        return with_flags(self, {**flags, "workers": workers, "shard": shard})
 
     @property
     def engine(self) -> Segmenter:
         return self.segmenter or SamSegmenter(
-            str(self.checkpoint) if self.checkpoint else None, self.device, self.precision
+            str(self.checkpoint) if self.checkpoint else None, self.device, self.precision, self.compile
         )
 
 
 @dataclass(frozen=True)
-class BuildReport:
+class BuildReport(Shown):
     settings: PriorSettings
     tiles_total: int
     tiles_built: int
     """By this call, or in a dry run, what it would build."""
+    seconds: float | None = None
+    """A dry run's estimate, for one device like this one."""
+
+    def parts(self) -> list[Part]:
+        share = f"{self.tiles_built:,} of {self.tiles_total:,} tiles"
+        if self.seconds is None:
+            return [f"Built {share}." if self.tiles_built else "Nothing to do: every tile is built."]
+        megabytes = self.tiles_built * self.settings.tile**2 * BYTES_PER_PIXEL / 1e6
+        return [f"{share} to build, about {megabytes:,.1f} MB.", f"About {duration(self.seconds)} on this device."]
 
 
+@command
 def build_priors(
     source: Location,
     out: Location,
@@ -70,14 +94,14 @@ def build_priors(
     root: Location | None = None,
     nodata: object = None,
     options: BuildOptions | None = None,
-    progress: Progress = silent,
-    **settings: Any,
+    progress: Progress | bool = silent,
+    **flags: Unpack[BuildFlags],
 ) -> BuildReport:
     """Build the priors that the store `out` lacks for a raster, a folder or a manifest.
 
-    `settings` are the fields of `PriorSettings`, or a `preset`. They override the manifest's `[priors]`, and an
-    existing store supplies the rest.
+    Settings override the manifest's `[priors]`, and an existing store supplies the rest.
     """
+    settings, options = _settings_among(flags), (options or BuildOptions()).given(flags)
     opened, existing = open_source(source, root, nodata=nodata), PriorStore.find(out)
     stated = opened.manifest.priors if opened.manifest else {}
     PriorSettings.parse(stated, f"{opened.label} [priors]")
@@ -92,10 +116,14 @@ def build_priors(
     if existing and nodata is None and not opened.manifest:
         fills = {record.source: tuple(record.fill) for record in existing.scenes.values() if record.fill}
         scenes = tuple(replace(s, nodata=fills.get(s.image)) if not existing.lookup(s) else s for s in scenes)
-    report = build_scenes(scenes, out, chosen, options or BuildOptions(), progress, overrode=overrode)
+    report, _ = build_scenes(scenes, out, chosen, options, as_callback(progress), overrode=overrode)
     for note in collar_notes(scenes):
         log.info("%s", note)
     return report
+
+
+def _settings_among(flags: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in flags.items() if key in ("preset", *PriorSettings.model_fields)}
 
 
 def build_scenes(
@@ -107,8 +135,11 @@ def build_scenes(
     *,
     overrode: Mapping[str, Any] = {},
     rename: bool = False,
-) -> BuildReport:
-    """With `rename`, a scene whose name is taken by other pixels gets another name, and displaces nothing."""
+) -> tuple[BuildReport, list[ScenePriors]]:
+    """Also returns each scene's priors.
+
+    With `rename`, a scene whose name is taken by other pixels gets another name, and displaces nothing.
+    """
     asked = None if options.precision == "auto" else options.precision
     existing = PriorStore.find(out)
     options, weights = _continuing(existing, settings, options)
@@ -126,7 +157,7 @@ def build_scenes(
     if total and options.engine.identity(settings) != weights:
         raise PriorsamError(f"{store.label} was built with other SAM weights. Give those with --checkpoint.")
     if options.dry_run:
-        return BuildReport(settings, plan.tiles_total, total)
+        return BuildReport(settings, plan.tiles_total, total, _seconds(plan, store, options, total)), []
     if existing is None or plan.stale or _unrecorded(plan, store):
         with locked(store.location):
             if _as_planned(now := store.afresh()) != _as_planned(store):  # another job began while this one planned
@@ -143,9 +174,12 @@ def build_scenes(
     if total:
         for bands in dict.fromkeys(scene.record.bands for scene in plan.scenes):
             log.info("SAM sees bands %d, %d, %d as red, green, blue.", *bands)
-        with open_pool(options.workers, options.device) as pool:
-            _run(_tasks(plan, store, options), total, pool, store, progress)
-    return BuildReport(settings, plan.tiles_total, total)
+        _run(plan, store, options, total, progress)
+    built = {}
+    for each in plan.scenes:
+        precision = (read_record(store.location, each.record.name) or each.record).precision  # workers may choose it
+        built[each.scenes[0].content] = ScenePriors(store.location, replace(each.record, precision=precision), each.needed)
+    return BuildReport(settings, plan.tiles_total, total), [built[scene.content] for scene in scenes]
 
 
 def _continuing(store: PriorStore | None, settings: PriorSettings, options: BuildOptions) -> tuple[BuildOptions, str]:
@@ -212,90 +246,52 @@ def _tiles(plan: Plan, shard: tuple[int, int]) -> Iterator[tuple[ScenePlan, int,
             yield scene, row, column
 
 
-@dataclass
-class _Task:
-    scene: ScenePlan
-    job: SceneJob
-    row: int
-    column: int
-    attempts: int = 0
+def _job(scene: ScenePlan, store: PriorStore, segmenter: Segmenter) -> SceneJob:
+    record, imagery = scene.record, scene.scenes[0].imagery
+    return SceneJob(
+        imagery, ScenePriors(store.location, record), record.bands, record.stretch, store.settings, segmenter
+    )
 
 
-def _tasks(plan: Plan, store: PriorStore, options: BuildOptions) -> Iterator[_Task]:
-    job = None
-    for scene, row, column in _tiles(plan, options.shard):
-        record = scene.record
-        if job is None or job.priors.name != record.name:
-            if not store.has_arrays(record):
-                create_arrays(store.location, record)
-            priors = ScenePriors(store.location, record)
-            job = SceneJob(
-                scene.scenes[0].imagery, priors, record.bands, record.stretch, store.settings, options.engine
-            )
-        yield _Task(scene, job, row, column)
+def _run(plan: Plan, store: PriorStore, options: BuildOptions, total: int, progress: Progress) -> None:
+    segmenter = options.engine
+    segmenter = replace(segmenter, tiles=total) if isinstance(segmenter, SamSegmenter) else segmenter
 
+    def tasks() -> Iterator[Task[SceneRecord]]:
+        job = None
+        for scene, row, column in _tiles(plan, options.shard):
+            record = scene.record
+            if job is None or job.priors.name != record.name:
+                if not store.has_arrays(record):
+                    create_arrays(store.location, record)
+                job = _job(scene, store, segmenter)
+            yield Task(partial(build_tile, job, row, column), record, record.name, record.tiling.window(row, column))
 
-def _run(tasks: Iterator[_Task], total: int, pool: Pool, store: PriorStore, progress: Progress) -> None:
-    """Keep the pool busy through a bounded window of tasks, so memory does not grow with the job."""
-    finished: queue.SimpleQueue[tuple[_Task, Any]] = queue.SimpleQueue()
-    running: dict[int, Any] = {}  # Dask cancels a future that nothing refers to
-    noted: set[str] = set()
-    done = failed = 0
-
-    def start(task: _Task) -> None:
-        task.attempts += 1
-        running[id(task)] = pool.submit(task.job, task.row, task.column)
-        running[id(task)].add_done_callback(lambda future: finished.put((task, future)))
-
-    progress("Building priors", 0, total)
-    while done + failed < total:
-        capacity = pool.capacity()
-        while len(running) < capacity and (task := next(tasks, None)):
-            start(task)
-        try:
-            task, future = finished.get(timeout=1)
-        except queue.Empty:
-            continue
-        del running[id(task)]
-        record = task.scene.record
-        try:
-            engine = pool.outcome(future)
-        except Exception as error:
-            if isinstance(error, BuildStopped) or full_disk(error):
-                raise
-            if task.attempts < ATTEMPTS:
-                start(task)
-                continue
-            failed += 1
-            window = record.tiling.window(task.row, task.column)
-            log.error(
-                "'%s', x %d, y %d, %d x %d px: %s",
-                record.name,
-                window.left,
-                window.top,
-                window.width,
-                window.height,
-                redact(error) or repr(error),
-            )
-        else:
-            done += 1
+    noted = set()
+    with open_pool(options.workers, options.device, total) as pool:
+        for record, engine in run_tasks(tasks(), total, pool, "Building priors", "tiles", progress):
             if engine and record.device is None and record.name not in noted:
                 noted.add(record.name)
                 store.note_engine(record, *engine)
-        progress("Building priors", done + failed, total)
-    if failed:
-        raise PriorsamError(
-            f"{failed} of {total} tiles failed {ATTEMPTS} times. The rest are kept: "
-            "run the command again to retry them."
-        )
 
 
+def _seconds(plan: Plan, store: PriorStore, options: BuildOptions, total: int) -> float:
+    def sample(scene: ScenePlan, row: int, column: int) -> float:
+        tile_priors(_job(scene, store, options.engine), row, column)
+        return 1
+
+    step = max(1, total // TIMED_TILES)
+    samples = (partial(sample, *tile) for tile in islice(_tiles(plan, options.shard), step // 2, None, step))
+    return seconds_for(lambda: options.engine.prepare(store.settings), samples, total) if total else 0
+
+
+@command
 def priors_of_array(
-    image: np.ndarray, *, options: BuildOptions | None = None, **settings: Any
+    image: np.ndarray, *, options: BuildOptions | None = None, **flags: Unpack[BuildFlags]
 ) -> tuple[np.ndarray, np.ndarray]:
     """SGO and SGB for a (height, width, bands) array. Ids are unique over the array, and not joined across tiles."""
+    settings = PriorSettings.parse(_settings_among(flags), "Prior settings")
     with scene_of_array(image) as (scene, location):
-        build_scenes([scene], location, PriorSettings.parse(settings, "Prior settings"), options or BuildOptions())
-        store = PriorStore.open(location)
-        priors, whole = ScenePriors(store.location, store.scenes[scene.name]), Window(0, 0, *image.shape[:2])
+        _, [priors] = build_scenes([scene], location, settings, (options or BuildOptions()).given(flags))
+        whole = Window(0, 0, *image.shape[:2])
         return priors.read_ids(whole), priors.read_layer("sgb", whole) == 1

@@ -1,34 +1,38 @@
 """Priors as files that any GIS opens."""
 
+from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import shapely
 
+from priorsam.flags import Location
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.progress import Progress, as_callback, silent, track
 from priorsam.pipeline.errors import raise_all
-from priorsam.pipeline.files import Location
+from priorsam.pipeline.geometry.grid import Grid
+from priorsam.pipeline.geometry.patches import Borders, groups
+from priorsam.pipeline.geometry.tiles import Window
+from priorsam.pipeline.maps.polygons import trace
 from priorsam.pipeline.outputs.output import Origin, Output, require_distinct
-from priorsam.pipeline.outputs.polygons import area_field, trace
 from priorsam.pipeline.outputs.rasters import Draft, scratch_folder
-from priorsam.pipeline.outputs.vectors import write_polygons
-from priorsam.pipeline.priors.arrays import MISSING, ScenePriors
-from priorsam.pipeline.priors.seams import edge_of, joined_numbers, seam_pairs
-from priorsam.pipeline.priors.store import PriorStore, SceneRecord
-from priorsam.pipeline.progress import Progress, silent, track
-from priorsam.pipeline.scenes.grid import Grid
-from priorsam.pipeline.scenes.raster import Raster
-from priorsam.pipeline.scenes.tiles import Window
+from priorsam.pipeline.outputs.vectors import write_features
+from priorsam.pipeline.priors.seams import edge_of, seam_pairs
+from priorsam.pipeline.rasters.raster import Raster
+from priorsam.pipeline.store.arrays import MISSING, ScenePriors
+from priorsam.pipeline.store.store import PriorStore, SceneRecord
 
 NO_TILE = -1
 ENDINGS = ("sgo.tif", "sgb.tif", "objects.gpkg")
 
 
+@command
 def export_priors(
-    store: Location, out: Location, *, vector: bool = False, overwrite: bool = False, progress: Progress = silent
+    store: Location, out: Location, *, vector: bool = False, overwrite: bool = False, progress: Progress | bool = silent
 ) -> list[Path]:
     """Write NAME.sgo.tif, NAME.sgb.tif and with `vector` NAME.objects.gpkg for each scene. Returns the files."""
-    opened = PriorStore.open(store)
+    opened, progress = PriorStore.open(store), as_callback(progress)
     unfinished = [name for name, record in opened.scenes.items() if (record.needed & ~opened.done(record)).any()]
     raise_all(
         [f"{opened.label} lacks tiles of '{name}'. Run its `priorsam priors build` again." for name in unfinished[:1]]
@@ -59,13 +63,19 @@ def _export_scene(priors: ScenePriors, record: SceneRecord, outputs: list[Output
                 sgo.write(window, numbers[ids])
                 sgb.write(window, priors.read_layer("sgb", window))
         for output in (output for output in outputs[2:] if not output.done):
-            regions = trace(Raster(sgo.path.as_posix()))
-            shapes, ids = regions.shapes, regions.values
-            order = np.argsort(ids, kind="stable")[np.count_nonzero(ids == 0) :]
-            objects = shapely.multipolygons(shapes[order], indices=ids[order] - 1) if len(order) else shapes[order]
-            write_polygons(output, objects, {"id": np.unique(ids[order]), **area_field(objects, grid)}, grid)
+            write_features(output, [_objects(Raster(sgo.path.as_posix()))], grid, "MultiPolygon")
         for draft in (sgo, sgb):
             draft.publish(overviews="nearest")
+
+
+def _objects(sgo: Raster) -> tuple[np.ndarray, dict[str, np.ndarray]]:
+    regions = defaultdict(list)
+    for region in trace(sgo):
+        regions[region.value].append(region)
+    ids = sorted(regions.keys() - {0})
+    shapes = np.array([shapely.MultiPolygon([region.shape for region in regions[i]]) for i in ids], object)
+    areas = np.array([sum(region.area for region in regions[i]) for i in ids])
+    return shapes, {"id": np.array(ids, np.int64), f"area_{sgo.grid.area_unit}": areas}
 
 
 def _parts(priors: ScenePriors, record: SceneRecord) -> Iterator[tuple[Window, np.ndarray]]:
@@ -78,14 +88,9 @@ def _parts(priors: ScenePriors, record: SceneRecord) -> Iterator[tuple[Window, n
 
 
 def _join(tiles: Iterator[tuple[Window, np.ndarray]]) -> np.ndarray:
-    """Each part's object. Tiles come in reading order, so only the edges that await a neighbour are kept."""
-    waiting: dict[tuple[str, int, int], np.ndarray] = {}
-    pairs, parts = [np.empty((0, 2), np.int32)], 0
+    """Each part's object. 0 stays 0, and the others count from 1."""
+    borders, pairs, parts = Borders(edge_of), [np.empty((0, 2), np.int32)], 0
     for window, ids in tiles:
         parts = max(parts, int(ids.max()))
-        for side, facing in (("above", ids), ("left", ids.T)):
-            if (theirs := waiting.pop((side, window.top, window.left), None)) is not None:
-                pairs.append(seam_pairs(edge_of(facing), theirs))
-        waiting["above", window.bottom, window.left] = edge_of(ids[::-1])
-        waiting["left", window.top, window.right] = edge_of(ids.T[::-1])
-    return joined_numbers(parts, np.concatenate(pairs))
+        pairs += [seam_pairs(*sides) for sides in borders.facing(window, ids)]
+    return groups(parts + 1, np.concatenate(pairs))

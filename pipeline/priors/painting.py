@@ -1,28 +1,25 @@
 """From SAM's masks to one tile's objects (SGO), and from objects to boundaries (SGB)."""
 
 import math
-import threading
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from priorsam.pipeline.priors.settings import PriorSettings
+from priorsam.pipeline.store.settings import PriorSettings
 
 if TYPE_CHECKING:
     from priorsam.pipeline.sam.generator import MaskGenerator
 
-# Several threads read and write tiles, and take turns on the device.
-_DEVICE = threading.Lock()
-
 
 def paint_objects(generator: "MaskGenerator", tile: np.ndarray, settings: PriorSettings) -> np.ndarray:
     """The largest masks of a (height, width, 3) uint8 tile, as ids from 1. Small objects lie on top."""
+    from priorsam.pipeline.basics.devices import TURN, stopping_if_dead
     from priorsam.pipeline.sam.generator import MaskFilters, to_frame
 
     filters = MaskFilters(settings.points_per_side, settings.predicted_iou, settings.stability, settings.nms_iou)
     limit = math.ceil(settings.max_objects * tile.shape[0] * tile.shape[1] / 256**2)
     framed = to_frame(tile)  # takes milliseconds, for which a GPU should not stand idle
-    with _DEVICE:
+    with TURN, stopping_if_dead():
         masks = generator.generate(framed, tile.shape[:2], filters)
         areas, order = masks.areas.sort(descending=True, stable=True)
         # Small masks come last and are emptied, since counting them would wait for the device.

@@ -1,7 +1,10 @@
 """A picture of a scene's priors."""
 
+from priorsam.flags import Location
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.progress import log
+from priorsam.pipeline.basics.tables import Picture
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location
 from priorsam.pipeline.outputs.output import Origin
 from priorsam.pipeline.outputs.pictures import (
     boundary_picture,
@@ -10,14 +13,14 @@ from priorsam.pipeline.outputs.pictures import (
     object_picture,
     save_panels,
 )
-from priorsam.pipeline.priors.arrays import ScenePriors
-from priorsam.pipeline.priors.store import PriorStore
-from priorsam.pipeline.progress import log
 from priorsam.pipeline.scenes.bands import to_rgb
 from priorsam.pipeline.scenes.scene import Scene
+from priorsam.pipeline.store.arrays import ScenePriors
+from priorsam.pipeline.store.store import PriorStore
 
 
-def preview_priors(store: Location, out: Location, *, scene: str | None = None, overwrite: bool = False) -> None:
+@command
+def preview_priors(store: Location, out: Location, *, scene: str | None = None, overwrite: bool = False) -> Picture:
     """Draw image, SGO and SGB at full resolution. Of a large scene, the 1024 px with the most finished tiles."""
     picture = claim_picture(out, Origin([store], part="preview"), overwrite)
     opened = PriorStore.open(store)
@@ -40,3 +43,4 @@ def preview_priors(store: Location, out: Location, *, scene: str | None = None, 
     except PriorsamError as error:
         log.info("The imagery is left out: %s", error)
     save_panels(picture, panels, len(panels))
+    return Picture.read(picture.path)

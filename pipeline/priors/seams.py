@@ -1,8 +1,6 @@
 """Joining the parts of objects that tile seams cut."""
 
 import numpy as np
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 MIN_CONTACT = 3  # pixels
 MIN_IOU = 0.5  # above this a run can match only one other, so neighbours stay apart
@@ -23,9 +21,3 @@ def seam_pairs(ours: np.ndarray, theirs: np.ndarray) -> np.ndarray:
     union = np.bincount(runs[0])[our_run] + np.bincount(runs[1])[their_run] - contact
     pairs = np.column_stack([ours[first], theirs[first]])
     return pairs[(pairs > 0).all(1) & (contact >= MIN_CONTACT) & (contact > MIN_IOU * union)]
-
-
-def joined_numbers(parts: int, pairs: np.ndarray) -> np.ndarray:
-    """For part ids 0 to `parts`, their objects' ids. 0 stays 0, and the others count from 1."""
-    links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(parts + 1, parts + 1))
-    return connected_components(links, directed=False)[1].astype(np.int32)

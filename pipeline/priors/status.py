@@ -5,11 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import Location
-from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors
-from priorsam.pipeline.priors.store import PriorStore, SceneRecord
-from priorsam.pipeline.progress import Progress, silent
+from priorsam.flags import Location
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.progress import Progress, as_callback, silent
+from priorsam.pipeline.basics.tables import Part, Shown, Table, percent
+from priorsam.pipeline.errors import PriorsamError, Stopped
+from priorsam.pipeline.store.arrays import ScenePriors
+from priorsam.pipeline.store.store import PriorStore, SceneRecord
 
 SAMPLE_TILES = 128  # read for the figures, so that status stays quick on any store
 
@@ -27,17 +29,30 @@ class SceneStatus:
 
 
 @dataclass(frozen=True)
-class StoreStatus:
+class StoreStatus(Shown):
     tiles_done: int
     tiles_total: int
     tiles_damaged: int
     settings: dict[str, Any]
     scenes: dict[str, SceneStatus]
 
+    def parts(self) -> list[Part]:
+        rows = []
+        for name, scene in self.scenes.items():
+            about = "~" if scene.estimated else ""
+            figures = (
+                ("-", "-") if scene.objects is None else (f"{about}{scene.objects:,}", about + percent(scene.coverage))
+            )
+            rows.append((name, scene.tiles_done, scene.tiles_total - scene.tiles_done, *figures))
+        made = "{model}, {tile} px".format(**self.settings)
+        title = f"{self.tiles_done:,} of {self.tiles_total:,} tiles done ({made})"
+        return [Table(title, ("scene", "done", "missing", "objects", "coverage"), rows)]
 
-def store_status(store: Location, *, verify: bool = False, progress: Progress = silent) -> StoreStatus:
+
+@command
+def store_status(store: Location, *, verify: bool = False, progress: Progress | bool = silent) -> StoreStatus:
     """With `verify`, read every chunk and delete the tiles that fail, so that the next build makes them again."""
-    opened = PriorStore.open(store)
+    opened, progress = PriorStore.open(store), as_callback(progress)
     total = sum(int(opened.done(record).sum()) for record in opened.scenes.values())
     stride = 1 if verify else max(1, -(-total // SAMPLE_TILES))
     scenes, passed = {}, 0
@@ -68,7 +83,7 @@ def _read_tile(
         areas = np.bincount(priors.read_layer("sgo", window).ravel())
         if verify:
             priors.read_layer("sgb", window)
-    except BuildStopped:
+    except Stopped:
         raise
     except PriorsamError:
         if verify:

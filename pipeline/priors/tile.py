@@ -1,5 +1,6 @@
 """The one task of a build: read a tile, find its objects, write its two chunks."""
 
+import math
 import threading
 from dataclasses import dataclass
 from functools import lru_cache
@@ -8,20 +9,21 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import absolute, remembered
-from priorsam.pipeline.priors.arrays import BuildStopped, ScenePriors
+from priorsam.flags import Device, Precision
+from priorsam.pipeline.basics.files import absolute, full_disk, remembered
+from priorsam.pipeline.basics.progress import log
+from priorsam.pipeline.errors import PriorsamError, Stopped
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
-from priorsam.pipeline.priors.settings import PriorSettings
-from priorsam.pipeline.progress import log
+from priorsam.pipeline.rasters.imagery import Imagery
 from priorsam.pipeline.sam.releases import RELEASES
 from priorsam.pipeline.scenes.bands import Stretch, to_rgb
-from priorsam.pipeline.scenes.imagery import Imagery
-from priorsam.pipeline.settings import Device, Precision
+from priorsam.pipeline.store.arrays import ScenePriors
+from priorsam.pipeline.store.settings import PriorSettings
 
 if TYPE_CHECKING:
     from priorsam.pipeline.sam.generator import MaskGenerator
 
+WORTH_COMPILING = {"cuda": 1500}  # tiles, by which the time saved has paid for a first compilation
 _LOADING = threading.Lock()
 
 
@@ -43,6 +45,9 @@ class SamSegmenter:
     checkpoint: str | None = None
     device: Device = "auto"
     precision: Precision = "auto"
+    compile: bool | None = None
+    tiles: int = 0
+    """In the job, which decide whether compiling pays."""
 
     def __post_init__(self) -> None:
         if self.checkpoint is not None:
@@ -70,19 +75,25 @@ class SamSegmenter:
 
     def _loaded(self, model: str) -> tuple["MaskGenerator", str]:
         with _LOADING:  # or threads that start together would each load the weights
-            return _load(self, model)
+            return _load(self.checkpoint, self.device, self.precision, self._compiles(), model)
+
+    def _compiles(self) -> bool:
+        from priorsam.pipeline.basics.devices import choose_device
+
+        pays = self.tiles >= WORTH_COMPILING.get(choose_device(self.device).type, math.inf)
+        return pays if self.compile is None else self.compile
 
 
 @lru_cache(maxsize=1)
-def _load(segmenter: SamSegmenter, model: str) -> tuple["MaskGenerator", str]:
-    from priorsam.pipeline.devices import DTYPES, choose_device, choose_precision, describe_device
+def _load(checkpoint: str | None, where: str, how: str, compiled: bool, model: str) -> tuple["MaskGenerator", str]:
+    from priorsam.pipeline.basics.devices import DTYPES, choose_device, choose_precision, describe_device
     from priorsam.pipeline.sam.generator import MaskGenerator
 
-    device = choose_device(segmenter.device)
-    precision = choose_precision(segmenter.precision, device)
-    log.info("SAM %s runs on %s.", model, describe_device(device, precision))
-    checkpoint = Path(segmenter.checkpoint) if segmenter.checkpoint else None
-    return MaskGenerator.load(model, device, DTYPES[precision], checkpoint), precision
+    device = choose_device(where)
+    precision = choose_precision(how, device)
+    log.info("SAM %s runs on %s%s.", model, describe_device(device, precision), ", compiled" * compiled)
+    path = Path(checkpoint) if checkpoint else None
+    return MaskGenerator.load(model, device, DTYPES[precision], path, compiled), precision
 
 
 def release_sam() -> None:
@@ -108,12 +119,20 @@ def build_tile(job: SceneJob, row: int, column: int) -> tuple[str, str] | None:
         return None
     try:
         engine = job.segmenter.prepare(job.settings)
-    except PriorsamError as error:
-        raise BuildStopped(str(error)) from error
+    except Exception as error:  # every other tile would load the same weights in the same way
+        if full_disk(error):
+            raise
+        cause = error if isinstance(error, PriorsamError) else f"SAM cannot be loaded: {str(error).splitlines()[0]}"
+        raise Stopped(str(cause)) from error
+    job.priors.write(job.priors.tiling.window(row, column), *tile_priors(job, row, column))
+    return engine
+
+
+def tile_priors(job: SceneJob, row: int, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """SGO and SGB."""
     view, window = job.priors.tiling.view(row, column), job.priors.tiling.window(row, column)
     pixels, valid = job.imagery.read(view, job.bands)
     ids = job.segmenter(to_rgb(pixels, valid, job.stretch), job.settings)
     own = window.within(view)
     sgo = ids[own] * valid[own]
-    job.priors.write(window, sgo, boundaries(sgo, valid[own]).view(np.uint8))
-    return engine
+    return sgo, boundaries(sgo, valid[own]).view(np.uint8)

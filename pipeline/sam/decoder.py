@@ -10,7 +10,7 @@ from segment_anything.modeling import Sam
 from segment_anything.modeling.transformer import Attention, TwoWayAttentionBlock
 from torch import Tensor
 
-from priorsam.pipeline.devices import send
+from priorsam.pipeline.basics.devices import send
 from priorsam.pipeline.sam.fusing import Fuse, gelu, plain
 from priorsam.pipeline.sam.image_tokens import Factors, Projection, Shared, dot_by_head, with_constant
 

@@ -1,4 +1,4 @@
-"""SAM's image encoder, run on the stock module's weights. tests/test_sam.py holds it to the stock forward pass."""
+"""SAM's image encoder, run on the stock module's weights. A test holds it to the stock forward pass."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,7 @@ from segment_anything.modeling import ImageEncoderViT
 from segment_anything.modeling.image_encoder import Attention, Block
 from torch import Tensor, nn
 
-from priorsam.pipeline.devices import choose_precision
+from priorsam.pipeline.basics.devices import choose_precision
 from priorsam.pipeline.sam.fusing import Fuse, plain
 
 # A CPU adds runs shorter than this one element at a time. A product with zeros and ones is six times as fast.

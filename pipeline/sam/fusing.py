@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from priorsam.pipeline.progress import log
+from priorsam.pipeline.basics.progress import log
 
 # A fit of the normal distribution function on ±4, as 0.5 + x·p(x²). The GELU is then within 3e-4 of the true one.
 _CDF = (

@@ -15,7 +15,7 @@ from segment_anything.utils.transforms import ResizeLongestSide
 from torch import Tensor
 from torchvision.ops import nms
 
-from priorsam.pipeline.devices import free_memory, is_out_of_memory, keep_freed_memory, send
+from priorsam.pipeline.basics.devices import free_memory, is_out_of_memory, send
 from priorsam.pipeline.sam.decoder import Batches, GridDecoder
 from priorsam.pipeline.sam.encoder import Encoder
 from priorsam.pipeline.sam.fusing import Fuse, fuser, plain, replayed
@@ -66,8 +66,6 @@ class MaskGenerator:
         checkpoint: Path | None = None,
         compiled: bool = False,
     ) -> Self:
-        if device.type == "cpu":
-            keep_freed_memory()
         return cls(load_sam(model, checkpoint, dtype), device, dtype, fuser(device) if compiled else plain)
 
     def generate(self, framed: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:

@@ -7,7 +7,7 @@ a linear map that all prompts share. So at every depth, for prompt p and image t
     tokens[p, n] = scale[p, n] * image[n] + sum over t, g of weights[p, t, g, n] * (values[p, t, g] @ rows[g]) + bias
 
 where t counts prompt tokens and g the heads of all layers so far. `Shared` holds what is the same for all prompts,
-`Factors` the rest, and every product that the decoder needs is taken from those. tests/test_sam.py checks the result
+`Factors` the rest, and every product that the decoder needs is taken from those. A test checks the result
 against the stock decoder.
 
 Letters: p prompts, t and u prompt tokens, g and h heads, n image tokens, c channels, e and f a head's channels.

@@ -2,7 +2,7 @@
 
 SAM resizes 256 px logits to 1024 px, crops the padding and resizes to the tile. Together that is one linear map per
 axis, and each output pixel is a weighted mean of a few logits. So a block of pixels whose logits all lie on one side
-of the thresholds is full or empty, and only the other blocks are computed. tests/test_sam.py compares with the stock
+of the thresholds is full or empty, and only the other blocks are computed. A test compares with the stock
 resize.
 """
 

@@ -13,8 +13,8 @@ from segment_anything import sam_model_registry
 from segment_anything.modeling import Sam
 from torch import Tensor
 
+from priorsam.pipeline.basics.files import full_disk
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import full_disk
 from priorsam.pipeline.sam.releases import RELEASES
 
 # From the names in transformers to those in segment-anything. The order matters.

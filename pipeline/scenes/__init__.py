@@ -1,1 +1,1 @@
-"""Manifests, rasters and the tile grid."""
+"""Scenes: the images of a job, their bands and their ground."""

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.imagery import RGB, Imagery
+from priorsam.pipeline.rasters.imagery import RGB, Imagery
 from priorsam.pipeline.scenes.scene import Scene
 
 Tags = Mapping[int, str]

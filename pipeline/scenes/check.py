@@ -6,19 +6,23 @@ from pathlib import Path
 
 import numpy as np
 
+from priorsam.flags import Location
+from priorsam.pipeline.basics.commands import command
+from priorsam.pipeline.basics.files import redact
+from priorsam.pipeline.basics.progress import Progress, as_callback, silent, track
+from priorsam.pipeline.basics.tables import Part, Picture, Shown, Table, percent
 from priorsam.pipeline.errors import attempt_all
-from priorsam.pipeline.files import Location, redact
+from priorsam.pipeline.labels.points import on_imagery
 from priorsam.pipeline.labels.reading import Labels, count_classes, open_labels, stray_labels
+from priorsam.pipeline.manifests.manifest import IGNORE, Manifest
 from priorsam.pipeline.outputs.output import Origin, Output
-from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, save_panels, scene_picture
-from priorsam.pipeline.priors.settings import PriorSettings
-from priorsam.pipeline.progress import Progress, silent, track
+from priorsam.pipeline.outputs.pictures import claim_picture, class_palette, emboldened, save_panels, scene_picture
 from priorsam.pipeline.scenes.bands import network_bands, sam_bands, usual_dtype
 from priorsam.pipeline.scenes.ground import Ground, ground_of, leaks
 from priorsam.pipeline.scenes.levels import common_levels
-from priorsam.pipeline.scenes.manifest import IGNORE, Manifest
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import Source, collar_notes, open_manifest
+from priorsam.pipeline.store.settings import PriorSettings
 
 SHEET_SCENES, SHEET_COLUMNS = 12, 4
 
@@ -32,24 +36,51 @@ class SplitSummary:
 
 
 @dataclass(frozen=True)
-class DataReport:
+class DataReport(Shown):
     splits: dict[str, SplitSummary]
     faults: list[str]
     sheet: Path | None
     notes: list[str]
     """What is no fault, and may surprise."""
+    sparse: bool = False
+
+    def parts(self) -> list[Part]:
+        splits = self.splits.values()
+        totals = [sum(split.pixels.values()) + split.ignored for split in splits]
+        counts = {name: [split.pixels[name] for split in splits] for name in next((s.pixels for s in splits), {})}
+        rows: list[tuple[str, ...]] = [(name, *(f"{n:,}" for n in row)) for name, row in counts.items()]
+        if not self.sparse:
+            rows = [
+                (name, *(percent(n / total if total else None) for n, total in zip(row, totals, strict=True)))
+                for name, row in (*counts.items(), ("(ignored)", [split.ignored for split in splits]))
+            ]
+        rows += [
+            ("(scenes)", *(f"{split.scenes:,}" for split in splits)),
+            ("(megapixels)", *(f"{total / 1e6:,.1f}" for total in totals)),
+        ]
+        return [
+            Table("Labelled pixels" if self.sparse else "Shares of the pixels", ("class", *self.splits), rows),
+            *([f"Contact sheet: {self.sheet}"] if self.sheet else []),
+            *(f"Note: {note}" for note in self.notes),
+            *([f"Fault: {fault}" for fault in self.faults] or ["No faults."]),
+        ]
+
+    def pictures(self) -> list[Picture]:
+        return [Picture.read(self.sheet)] if self.sheet else []
 
 
+@command
 def check_data(
     manifest: Location,
     *,
     root: Location | None = None,
-    sheet: Location | None = None,
+    out: Location | None = None,
     overwrite: bool = False,
-    progress: Progress = silent,
+    progress: Progress | bool = silent,
 ) -> DataReport:
-    """Read every image and label. `sheet` is a PNG to draw labels over images in."""
-    picture = claim_picture(sheet, Origin([manifest], part="check"), overwrite) if sheet else None
+    """Read every image and label. `out` is a PNG to draw labels over images in."""
+    progress = as_callback(progress)
+    picture = claim_picture(out, Origin([manifest], part="check"), overwrite) if out else None
     source, contents = open_manifest(manifest, root, strict=False)
     faults = [*source.image_faults, *(message for _, message in source.label_faults)]
     priors = attempt_all(
@@ -81,6 +112,8 @@ def check_data(
     files = [(scene, file) for scene in readable for file in dict.fromkeys((scene.label, scene.eval_label)) if file]
     strays = stray_labels(attempt_all(read_labels, track(files, "Reading labels", len(files), progress), faults))
     faults += strays + leaks(grounds)
+    points = [[scene for scene, *_ in labelled], [labels.points for _, labels, _ in labelled]]
+    lost = attempt_all(lambda both: on_imagery(both[0], both[1], contents.classes)[1], [points], faults)
     faults += [
         fault
         for _, odd in attempt_all(lambda scenes: common_levels(scenes, bands), [readable], faults)
@@ -95,10 +128,15 @@ def check_data(
     if not faults:
         empty = [split for split, summary in splits.items() if split != "predict" and not any(summary.pixels.values())]
         faults += [f"{source.label} has no labelled pixel in its {split} split." for split in empty]
-    notes = [*collar_notes(readable), *_notes(source, splits, [labels for _, labels, _ in labelled])]
+    notes = [
+        *collar_notes(readable),
+        *next(iter(lost), []),
+        *_notes(source, splits, [labels for _, labels, _ in labelled]),
+    ]
     if picture and labelled:
         _draw_sheet(picture, labelled, contents)
-    return DataReport(splits, list(dict.fromkeys(faults)), picture.path if picture and labelled else None, notes)
+    sheet = picture.path if picture and labelled else None
+    return DataReport(splits, list(dict.fromkeys(faults)), sheet, notes, contents.sparse)
 
 
 def _notes(source: Source, splits: dict[str, SplitSummary], labels: list[Labels]) -> list[str]:
@@ -120,12 +158,12 @@ def _notes(source: Source, splits: dict[str, SplitSummary], labels: list[Labels]
 
 
 def _draw_sheet(output: Output, labelled: list[tuple[Scene, Labels, np.ndarray]], manifest: Manifest) -> None:
-    palette, panels = class_palette(manifest.classes), []
+    palette, panels, tint = class_palette(manifest.classes), [], 1 if manifest.sparse else 0.45
     for i in np.unique(np.linspace(0, len(labelled) - 1, SHEET_SCENES).round().astype(int)):
         scene, labels, _ = labelled[i]
         window, picture = scene_picture(scene)
-        classes = labels.read(window)
+        classes = emboldened(labels.read(window)) if manifest.sparse else labels.read(window)
         tinted = (classes != IGNORE) & scene.valid(window)
-        picture[tinted] = 0.55 * picture[tinted] + 0.45 * palette[classes[tinted]]
+        picture[tinted] = (1 - tint) * picture[tinted] + tint * palette[classes[tinted]]
         panels.append((f"{scene.name} ({scene.split})", picture))
     save_panels(output, panels, min(SHEET_COLUMNS, len(panels)), manifest.classes)

@@ -10,12 +10,12 @@ import shapely
 from affine import Affine
 from rasterio._err import CPLE_BaseError
 
+from priorsam.pipeline.basics.settings import Settings
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.grid import is_on_earth
+from priorsam.pipeline.geometry.grid import Grid, is_on_earth
+from priorsam.pipeline.geometry.shapes import cell_polygons, reprojected, transformed
+from priorsam.pipeline.geometry.tiles import Tiling, Window, positions
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.shapes import cell_polygons, reprojected, transformed
-from priorsam.pipeline.scenes.tiles import Tiling, Window, positions
-from priorsam.pipeline.settings import Settings
 
 TILE, CELL = 512, 16
 
@@ -39,6 +39,14 @@ def ground_of(scene: Scene) -> Ground:
     outline = _valid_outline(scene) if scene.imagery.has_gaps else shapely.box(*Window(0, 0, *grid.shape).bounds)
     if scene.area is not None:
         outline = outline & shapely.union_all(scene.area.geometries)
+    return ground_of_grid(grid, scene.name, scene.split, scene.fingerprint, outline)
+
+
+def ground_of_grid(
+    grid: Grid, name: str, split: str | None, fingerprint: str, outline: shapely.Geometry | None = None
+) -> Ground:
+    """That of an `outline` in the grid's pixels, or of all of them."""
+    outline = shapely.box(*Window(0, 0, *grid.shape).bounds) if outline is None else outline
     outline = outline.buffer(-1, join_style="mitre")  # neighbours touch, and that is no overlap
     crs, in_world, on_earth = grid.world_crs, None, None
     if grid.is_placed:
@@ -47,9 +55,9 @@ def ground_of(scene: Scene) -> Ground:
         with suppress(CPLE_BaseError):  # a whole-disc image has corners in space
             on_earth = _unwrapped(reprojected(in_world, crs, "EPSG:4326"))
     return Ground(
-        scene=scene.name,
-        split=scene.split,
-        fingerprint=scene.fingerprint,
+        scene=name,
+        split=split,
+        fingerprint=fingerprint,
         in_image=transformed(outline, ~Affine.scale(*grid.shape[::-1])).wkt,
         on_earth=on_earth.wkt if on_earth else None,
         in_world=shapely.make_valid(in_world).wkt if in_world else None,

@@ -5,8 +5,8 @@ from itertools import islice
 
 import numpy as np
 
+from priorsam.pipeline.basics.settings import Settings
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.settings import Settings
 
 # Between seasons brightness may double or treble, and between units it changes sixteenfold or more. One band alone
 # varies more: a lake is almost black in the infrared.

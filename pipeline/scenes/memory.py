@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.scenes.raster import MAX_BANDS, write_geotiff
+from priorsam.pipeline.rasters.raster import MAX_BANDS, write_geotiff
 from priorsam.pipeline.scenes.scene import Scene
 
 

@@ -9,15 +9,15 @@ import numpy as np
 import shapely
 from affine import Affine
 
+from priorsam.pipeline.basics.files import digest
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.files import digest
-from priorsam.pipeline.scenes.extras import ExtraLayer, looks_like_height
-from priorsam.pipeline.scenes.fingerprint import file_hash, fingerprint, is_file_hash
-from priorsam.pipeline.scenes.imagery import Imagery, is_alpha
-from priorsam.pipeline.scenes.manifest import Nodata
-from priorsam.pipeline.scenes.raster import Raster
-from priorsam.pipeline.scenes.shapes import burn, tiles_under, transformed
-from priorsam.pipeline.scenes.tiles import Shape, Tiling, Window, positions
+from priorsam.pipeline.geometry.shapes import burn, tiles_under, transformed
+from priorsam.pipeline.geometry.tiles import Shape, Tiling, Window, positions
+from priorsam.pipeline.manifests.manifest import Nodata
+from priorsam.pipeline.rasters.extras import ExtraLayer, looks_like_height
+from priorsam.pipeline.rasters.fingerprint import file_hash, fingerprint, is_file_hash
+from priorsam.pipeline.rasters.imagery import Imagery, is_alpha
+from priorsam.pipeline.rasters.raster import Raster
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,16 @@ class Scene:
     extra: tuple[str, ...] = ()
     heights: tuple[int, ...] | None = None
     """Which of `extra` are heights, counted from 1. None leaves it to their names and values."""
+    part: tuple[Window, ...] | None = None
+    """The only windows whose tiles matter, to a job that shares the scene with others."""
     alpha_by: tuple[str, ...] | bool = field(default=True, compare=False, repr=False)
     """Whether a band of one value that is tagged alpha is transparency, or the images whose majority says so."""
     sharing: Mapping[str, frozenset[str]] = field(default_factory=dict, compare=False, repr=False)
     """The images that use each label or area file, so that one pass over a large file serves them all."""
+
+    def __getstate__(self) -> dict[str, object]:
+        """A worker needs nothing of the other scenes."""
+        return vars(self) | {"imagery": self.imagery, "area": self.area, "sharing": {}}
 
     @cached_property
     def imagery(self) -> Imagery:
@@ -80,6 +86,11 @@ class Scene:
         """Equal for scenes with the same pixels, whatever their names."""
         return self.filled_fingerprint, self.imagery.grid.shape
 
+    @property
+    def key(self) -> str:
+        """`content`, as one word."""
+        return digest(self.content)
+
     @cached_property
     def area(self) -> shapely.STRtree | None:
         """The area of interest as polygons in pixel coordinates, or None for the whole image."""
@@ -87,7 +98,7 @@ class Scene:
             return None
         grid = self.imagery.grid
         if isinstance(self.aoi, str):
-            from priorsam.pipeline.scenes.vectors import polygons_on
+            from priorsam.pipeline.vectors.features import polygons_on
 
             shapes = polygons_on(self.aoi, self.imagery, self.sharing.get(self.aoi))
         else:
@@ -124,12 +135,20 @@ class Scene:
         valid = self.imagery.valid(window)
         return valid if self.area is None else valid & (burn(self.area, window) > 0)
 
+    def possible_tiles(self, size: int) -> np.ndarray:
+        """The tiles that may hold a valid pixel, found without reading any."""
+        tiling, tiles = Tiling(self.imagery.grid.shape, size), self.imagery.possible_tiles(size)
+        if self.part is not None:
+            wanted = np.zeros_like(tiles)
+            for window in self.part:
+                wanted[tiling.touched(window).slices] = True
+            tiles &= wanted
+        return tiles if self.area is None else tiles & tiles_under(self.area.geometries, tiling)
+
     def tiles(self, size: int, known: np.ndarray | None = None) -> np.ndarray:
         """The tiles that hold any valid pixel. Those `known` to hold imagery are not read again."""
-        tiling = Tiling(self.imagery.grid.shape, size)
-        tiles = self.imagery.possible_tiles(size)
+        tiling, tiles = Tiling(self.imagery.grid.shape, size), self.possible_tiles(size)
         if self.area is not None:
-            tiles &= tiles_under(self.area.geometries, tiling)
             for tile in positions(tiles):
                 tiles[tile] = burn(self.area, tiling.window(*tile)).any()
         if self.imagery.has_gaps:

@@ -11,14 +11,16 @@ from itertools import groupby
 from operator import itemgetter
 from pathlib import Path
 
+from priorsam.flags import Location
+from priorsam.pipeline.basics.files import absolute, exists, is_folder, is_remote, redact
+from priorsam.pipeline.basics.settings import read_toml
 from priorsam.pipeline.errors import PriorsamError, raise_all
-from priorsam.pipeline.files import Location, absolute, exists, is_folder, is_remote, redact
-from priorsam.pipeline.scenes.folders import images_in
-from priorsam.pipeline.scenes.manifest import GivenNodata, Manifest, SceneGroup, tidy_path
-from priorsam.pipeline.scenes.patterns import Fields, Finder, fill
+from priorsam.pipeline.manifests.folders import images_in
+from priorsam.pipeline.manifests.manifest import GivenNodata, Manifest, SceneGroup, tidy_path
+from priorsam.pipeline.manifests.patterns import Fields, Finder, fill
+from priorsam.pipeline.rasters.stacks import LIST, members
+from priorsam.pipeline.scenes.new_classes import with_new_classes
 from priorsam.pipeline.scenes.scene import Scene
-from priorsam.pipeline.scenes.stacks import LIST, members
-from priorsam.pipeline.settings import read_toml
 
 VOTERS = 32  # images that decide whether a band is alpha
 
@@ -35,6 +37,13 @@ class Source:
 
     def split(self, name: str) -> list[Scene]:
         return [scene for scene in self.scenes if scene.split == name]
+
+    def split_to_use(self, named: str | None) -> str:
+        """The test split, unless another is named. Sparse labels are not drafted into splits, and need none."""
+        is_unsplit = self.manifest and self.manifest.sparse and not self.split("test")
+        if not self.split(split := named or ("train" if is_unsplit else "test")):
+            raise PriorsamError(f"{self.label} has no {split} scenes. Choose a --split that it has.")
+        return split
 
     def labelled(self, split: str) -> list[Scene]:
         """The scenes of a split, which must all have labels."""
@@ -80,11 +89,13 @@ def open_manifest(manifest: Location, root: Location | None = None, strict: bool
     source = open_source(manifest, root, strict)
     if source.manifest is None:
         raise PriorsamError(f"{source.label} is not a manifest. Draft one with `priorsam data init`.")
-    if len(source.manifest.classes) < 2:
-        raise PriorsamError(
-            f"{source.label} needs at least two [[classes]]. With vector labels, one may be the background."
-        )
-    return source, source.manifest
+    contents = source.manifest
+    if contents.sparse:
+        source = replace(source, manifest=(contents := with_new_classes(contents, source.scenes, source.label)))
+    if len(contents.classes) < 2:
+        remedy = "Label another." if contents.sparse else "With vector labels, one may be the background."
+        raise PriorsamError(f"{source.label} needs at least two [[classes]]. {remedy}")
+    return source, contents
 
 
 def shipped_names() -> list[str]:

@@ -1,0 +1,1 @@
+"""Windows, grids and shapes. Plain numbers, no I/O."""

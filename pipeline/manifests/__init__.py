@@ -1,0 +1,1 @@
+"""The manifest, and the files that its patterns or a folder name."""

@@ -1,0 +1,1 @@
+"""Reading one raster, whatever its type, mask or layout."""

@@ -1,0 +1,1 @@
+"""The prior store, and which tiles it holds or lacks."""

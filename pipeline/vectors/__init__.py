@@ -1,0 +1,1 @@
+"""Reading features from vector files and tables of points."""
