@@ -92,7 +92,7 @@ class TrainFlags(DeviceFlags, total=False):
     weight_decay: float
     schedule: Literal["cosine", "constant"]
     clip: float | None
-    select: Literal["miou", "loss"]
+    select: Literal["miou", "loss", "last"]
     patience: int
     class_balance: float
     jitter: float

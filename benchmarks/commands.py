@@ -33,7 +33,7 @@ COMMANDS = {
         "draft_manifest('town.tif', 'labels.tif', 'm.toml')",
         "m.toml m.aoi",
     ),
-    "data check": ("m.toml --out c.png", "pipeline.scenes.check", "check_data('m.toml', sheet='c.png')", "c.png"),
+    "data check": ("m.toml --out c.png", "pipeline.scenes.check", "check_data('m.toml', out='c.png')", "c.png"),
     "priors build": (
         "m.toml --out s --model vit_b --tile 1024 --points-per-side 16",
         "pipeline.priors.build",
@@ -53,7 +53,7 @@ COMMANDS = {
     "evaluate": (
         "r m.toml --split train --out v",
         "model.scoring.evaluate",
-        "evaluate('r', 'm.toml', split='train', pictures='v')",
+        "evaluate('r', 'm.toml', split='train', out='v')",
         "v",
     ),
     "predict": (

@@ -7,7 +7,7 @@ import argparse
 
 import numpy as np
 
-from priorsam.model.inference.windows import origins
+from priorsam.model.windows import origins
 from priorsam.pipeline.rasters.raster import open_dataset
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -2,21 +2,25 @@
 
 import hashlib
 import json
+from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Self
+from typing import Any, NamedTuple, Self
 
+from pydantic import Field
 from safetensors import SafetensorError
 from safetensors.torch import load, save
 from torch import Tensor
 
 from priorsam.flags import Location
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.settings import TrainSettings
+from priorsam.model.settings import CLICK_SETTINGS, TrainSettings
 from priorsam.pipeline.basics.files import digest, write_bytes
 from priorsam.pipeline.basics.settings import Settings
+from priorsam.pipeline.basics.tables import Part, Table
 from priorsam.pipeline.errors import PriorsamError
+from priorsam.pipeline.geometry.tiles import Window
 from priorsam.pipeline.manifests.manifest import LandClass, Nodata
 from priorsam.pipeline.scenes.ground import Ground
 from priorsam.pipeline.scenes.levels import Levels
@@ -52,6 +56,47 @@ class PriorRecord(Settings):
     """Where training read its priors. Scenes found there are not built again."""
 
 
+class Click(NamedTuple):
+    """On a scene's grid at the run's resolution."""
+
+    row: int
+    column: int
+    land: int
+    corrects: bool
+    """It was added after the first round."""
+
+    def is_in(self, window: Window) -> bool:
+        return window.top <= self.row < window.bottom and window.left <= self.column < window.right
+
+    def within(self, window: Window) -> "Click":
+        return self._replace(row=self.row - window.top, column=self.column - window.left)
+
+
+class TokenRecord(Settings):
+    prefix: str
+    """Of the staged tokens' folders: the cache, and the identity of the encoder."""
+    channels: int
+
+
+class ClassCheck(Settings):
+    labels: int
+    """Clicks, scribbles and sample polygons."""
+    accuracy: float | None
+    """The share of them that a fit without them gets right. None if they all lie together."""
+
+
+class ClickRecord(Settings):
+    """What cross-validation made of one round's sparse labels."""
+
+    round: int
+    weights: str
+    regularisation: float
+    miou: float
+    loss: float
+    classes: dict[str, ClassCheck]
+    doubtful: tuple[str, ...]
+
+
 class RunRecord(Settings):
     version: int = FORMAT_VERSION
     settings: TrainSettings
@@ -72,12 +117,37 @@ class RunRecord(Settings):
     block_keys: tuple[str, ...] = ()
     """For each training and validation scene, what shuffles its blocks for the hold-out and for `fraction`."""
 
+    fit: ClickRecord | None = None
+    clicks: dict[str, tuple[Click, ...]] = Field(default_factory=dict)
+    """By each scene's key."""
+    tokens: TokenRecord | None = None
+
+    def facts(self) -> dict[str, Any]:
+        """What made the run, for people."""
+        imagery, priors = self.imagery, self.priors.settings.model_dump() if self.priors else {}
+        scenes = Counter(ground.split for ground in self.seen)
+        return {
+            "classes": ", ".join(land.name for land in self.classes),
+            "scenes": ", ".join(f"{count} {split}" for split, count in scenes.items()),
+            "hash of the data": digest(self.data.values())[:8],
+            "bands": f"{len(imagery.mean)}, {imagery.dtype}",
+            "metres a pixel": imagery.pixel_sizes and round(imagery.pixel_sizes[1], 4),
+            **({"sparse labels": sum(each.labels for each in self.fit.classes.values())} if self.fit else {}),
+            **({"round": self.fit.round, "regularisation": self.fit.regularisation} if self.fit else {}),
+            **self.settings.model_dump(include=CLICK_SETTINGS if self.fit else None),
+            **{f"priors: {key}": value for key, value in priors.items()},
+            "trust in objects": ", ".join(f"{weight:g}" for weight in self.trust) or None,
+            "started from": self.initial_run and Path(self.initial_run).name,
+            "precision": self.precision,
+            "priorsam": self.versions.get("priorsam"),
+        }
+
     @property
     def mapping_identity(self) -> str:
         """What decides a map, beside the weights."""
         legend = [(land.name, land.color) for land in self.classes]
         priors = self.priors and (self.priors.settings, self.priors.weights)
-        return digest([self.architecture, legend, self.imagery, priors, self.trust])
+        return digest([self.architecture, legend, self.imagery, priors, self.trust, self.clicks])
 
 
 @dataclass(frozen=True)
@@ -130,7 +200,21 @@ class Run:
         """The best so far."""
         if not (path := self.folder / WEIGHTS).exists():
             raise PriorsamError(f"{self.folder} has no weights yet. Run its `priorsam train` command again.")
-        return Weights(path.read_bytes(), path)
+        weights = Weights(path.read_bytes(), path)
+        if self.record.fit and self.record.fit.weights != weights.identity:
+            raise PriorsamError(f"{path} is not that of {RECORD}. Run the `priorsam train` command again.")
+        return weights
+
+    def identity(self, weights: Weights) -> str:
+        return digest([weights.identity, self.record.mapping_identity])
+
+    def parts(self) -> list[Part]:
+        """For a report. It names no folder above the run's, since reports are handed on."""
+        facts = {"run": self.folder.resolve().name, **self.record.facts()}
+        names = list(dict.fromkeys(f"{ground.scene} ({ground.split})" for ground in self.record.seen))
+        scenes = ", ".join(names[:100]) + (f" and {len(names) - 100:,} more" if names[100:] else "")
+        rows = [(key, value) for key, value in facts.items() if value is not None]
+        return [Table("The run", ("setting", "value"), rows), f"It was trained on {scenes}."]
 
     def network(self, weights: Weights | None = None) -> PriorSamDBNet:
         """Ready to predict."""

@@ -48,8 +48,8 @@ class TrainSettings(Settings):
     schedule: Literal["cosine", "constant"] = "cosine"
     clip: float | None = Field(default=5.0, gt=0)
     """The largest norm of the gradient."""
-    select: Literal["miou", "loss"] = "miou"
-    """The validation figure that picks the best weights."""
+    select: Literal["miou", "loss", "last"] = "miou"
+    """The validation figure that picks the best weights. A short run's last are its best, and small splits mislead."""
     patience: int = Field(default=15, ge=1)
     """Validations without a new best before the run stops."""
 
@@ -102,6 +102,8 @@ PAPER_RECIPE = {
     "jitter": 0.0,
 }
 RECIPES: dict[str, Mapping[str, Any]] = {"frozen": FROZEN_RECIPE, "paper": PAPER_RECIPE}
+CLICK_SETTINGS = {"recipe", "backbone", "pretrained", "fusion", "voting", "crop", "seed"}
+"""Those that apply to sparse labels, which are fitted directly and not in steps."""
 PRIOR_SETTINGS = ("ssp", "object_loss", "boundary_loss", "prior_dropout")
 
 

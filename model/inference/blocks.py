@@ -10,10 +10,10 @@ import torch
 from torch import Tensor
 
 from priorsam.model.inference.voting import voted
-from priorsam.model.inference.windows import Pixels, WindowGrid
 from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.run import Click, Run, Weights
 from priorsam.model.tokens import WindowTokens
+from priorsam.model.windows import Pixels, WindowGrid
 from priorsam.pipeline.basics.devices import TURN, autocast, describe_device, send, stopping_if_dead
 from priorsam.pipeline.basics.progress import log
 from priorsam.pipeline.geometry.tiles import Tiling, Window
@@ -74,9 +74,8 @@ class Mapper:
                 if pixels.has_imagery(tile := tile.intersection(block)):
                     own = sums[:, *tile.within(block)]
                     own = own / own.sum(0).clamp_(min=1e-30)
-                    if job.priors:
-                        clicks = [click.within(tile) for click in job.clicks if click.is_in(tile)]
-                        own = voted(own, ids[tile.within(around)], pixels.valid[tile.within(around)], self.record.trust, clicks)
+                    clicks = [click.within(tile) for click in job.clicks if click.is_in(tile)]
+                    own = voted(own, ids[tile.within(around)], self.record.trust if job.priors else (), clicks)
                     result[:, *tile.within(block)] = _winners(own).cpu().numpy()
         return result
 

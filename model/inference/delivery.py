@@ -133,7 +133,8 @@ def total_areas(maps: Sequence[Path], zones: Zones | None = None) -> Areas:
         twice += measure(raster, names, None).square_metres - own.square_metres if earlier else 0
     if twice:
         log.warning(
-            "The maps overlap on %s m². The total counts that ground once, as the first map by name has it.", f"{twice:,.0f}"
+            "The maps overlap on %s m². The total counts that ground once, as the first map by name has it.",
+            f"{twice:,.0f}",
         )
     return total
 

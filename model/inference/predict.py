@@ -136,7 +136,9 @@ def predict(
     stored = predictor.stored_priors(matched, progress)
     outputs = [
         {
-            kind: KINDS.get(kind, Output)(path, _origin(scene.native, kind), made_with(scene, kind, priors), overwrite=overwrite)
+            kind: KINDS.get(kind, Output)(
+                path, _origin(scene.native, kind), made_with(scene, kind, priors), overwrite=overwrite
+            )
             for kind, path in files.items()
         }
         for scene, files, priors in zip(matched, paths, stored, strict=True)
@@ -162,7 +164,10 @@ def predict(
     if submission and not waiting:
         _write_submission(submission, [files["map"] for files in paths])
         return Maps([out])
-    return Maps((path for files in whole for kind, path in files.items() if kind not in KINDS), [files["map"] for files in whole])
+    return Maps(
+        (path for files in whole for kind, path in files.items() if kind not in KINDS),
+        [files["map"] for files in whole],
+    )
 
 
 def _check(scenes: Sequence[Scene], paths: Sequence[dict[str, Path]], finish: Finish, zipped: bool) -> None:
@@ -227,7 +232,9 @@ def _paths(scenes: Sequence[Scene], out: Path, extras: Extras, zipped: bool) -> 
     return outputs
 
 
-def _claim_submission(out: Path, source: Location, split: str | None, scenes: Sequence[Scene], overwrite: bool) -> Output:
+def _claim_submission(
+    out: Path, source: Location, split: str | None, scenes: Sequence[Scene], overwrite: bool
+) -> Output:
     repeated = [name for name, count in Counter(Path(scene.name).name for scene in scenes).items() if count > 1]
     raise_all([f"Two scenes are called '{name}', and a submission has no folders." for name in repeated])
     return Output(out, Origin([source], part=split or "test"), overwrite=overwrite)

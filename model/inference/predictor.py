@@ -8,12 +8,12 @@ from typing import Any, Unpack
 import numpy as np
 
 from priorsam.flags import Location, MapFlags
-from priorsam.model.inference.blocks import Mapper, MapJob, block_side
+from priorsam.model.inference.blocks import MapJob, Mapper, block_side
 from priorsam.model.inference.matching import MatchedScene, match_scene
 from priorsam.model.inference.priors import build_lacking, stored_priors
-from priorsam.model.inference.windows import OVERLAP, WindowGrid
 from priorsam.model.run import Run
 from priorsam.model.tokens import WindowTokens
+from priorsam.model.windows import OVERLAP, WindowGrid
 from priorsam.pipeline.basics.commands import command, with_flags
 from priorsam.pipeline.basics.devices import choose_device, choose_precision
 from priorsam.pipeline.basics.progress import Progress, log, silent, track

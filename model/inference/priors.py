@@ -1,7 +1,7 @@
 """The priors that a run needs for new scenes: found where they exist, built and kept where they do not."""
 
-from dataclasses import replace
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 from priorsam.flags import Location

@@ -3,17 +3,15 @@
 import shutil
 import tempfile
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from itertools import chain
-from math import prod
 from pathlib import Path
 
 import numpy as np
 
-from priorsam.model.inference.blocks import Mapper, MapJob
+from priorsam.model.inference.blocks import MapJob, Mapper
 from priorsam.model.inference.delivery import KINDS, Finish
 from priorsam.model.inference.matching import MatchedScene
 from priorsam.model.inference.predictor import Predictor, blocks_of, on_own_grid
@@ -64,7 +62,12 @@ class Order:
         return [block for block in blocks if not _chunk(kept, block).exists()]
 
 
-def orders_for(predictor: Predictor, scenes: Sequence[MatchedScene], outputs: Sequence[dict[str, Output]], priors: Sequence[ScenePriors | None]) -> list[Order]:
+def orders_for(
+    predictor: Predictor,
+    scenes: Sequence[MatchedScene],
+    outputs: Sequence[dict[str, Output]],
+    priors: Sequence[ScenePriors | None],
+) -> list[Order]:
     """A shard gets a run of neighbouring blocks, so that few of SAM's tiles are needed by two shards."""
     jobs = list(map(predictor.job, scenes, priors))
     blocks, (shard, shards) = list(map(blocks_of, jobs)), predictor.options.build.shard
@@ -82,7 +85,9 @@ def provide_priors(predictor: Predictor, orders: Sequence[Order], progress: Prog
     if not lacking:
         return 0
     scenes = [
-        job.scene if order.share == order.blocks else replace(job.scene, part=tuple(map(job.windows.around, order.share)))
+        job.scene
+        if order.share == order.blocks
+        else replace(job.scene, part=tuple(map(job.windows.around, order.share)))
         for order in lacking
         for job in [order.job]
     ]
@@ -120,14 +125,19 @@ def seconds_to_map(predictor: Predictor, orders: Sequence[Order], finish: Finish
 
     def windows(order: Order, block: Window) -> float:
         grid = order.job.windows
-        return len(grid.over(block)) * (np.mean(order.job.scene.valid(block)[::16, ::16]) if order.job.scene.imagery.has_gaps else 1)
+        return len(grid.over(block)) * (
+            np.mean(order.job.scene.valid(block)[::16, ::16]) if order.job.scene.imagery.has_gaps else 1
+        )
 
     def sample(order: Order, block: Window) -> float:
         pieces = on_own_grid(order.scene, [block], partial(predictor.mapper.map_block, replace(order.job)), silent)
         grid = order.scene.native.imagery.grid
         window, piece = next(pieces)
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
-            outputs = {kind: type(each)(Path(folder, kind + each.path.suffix), Origin()) for kind, each in order.outputs.items()}
+            outputs = {
+                kind: type(each)(Path(folder, kind + each.path.suffix), Origin())
+                for kind, each in order.outputs.items()
+            }
             finish.write_map([(Window(0, 0, *window.shape), piece)], replace(grid, shape=window.shape), outputs)
             finish.write_sidecars(outputs)
         return windows(order, block)
@@ -153,7 +163,9 @@ def _deliver(order: Order, finish: Finish, progress: Progress) -> bool:
         if not order.is_mapped:
             if order.lacking(order.blocks):
                 return False
-            finish.write_map(on_own_grid(order.scene, order.blocks, read, progress), order.scene.native.imagery.grid, order.outputs)
+            finish.write_map(
+                on_own_grid(order.scene, order.blocks, read, progress), order.scene.native.imagery.grid, order.outputs
+            )
         finish.write_sidecars(order.outputs)
     own = Path(kept.location)
     for folder in own.parent.glob(f"{own.name[:12]}-*.blocks"):  # also what other settings left
@@ -173,7 +185,12 @@ class _Anywhere:
     def __init__(self, predictor: Predictor) -> None:
         self.here: Mapper | None = predictor.mapper
         build = predictor.options.build
-        self.recipe = absolute(predictor.run.folder), predictor.run.identity(predictor.weights), build.device, build.precision
+        self.recipe = (
+            absolute(predictor.run.folder),
+            predictor.run.identity(predictor.weights),
+            build.device,
+            build.precision,
+        )
 
     def __getstate__(self) -> dict[str, object]:
         return vars(self) | {"here": None}

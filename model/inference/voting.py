@@ -1,53 +1,59 @@
-"""Voting in whole objects: each pixel also hears the mean probabilities of the object that it lies in.
+"""Voting in whole objects: each pixel also hears the mean probabilities of the object that it lies in."""
 
-An object lies in one of SAM's tiles, so only a row of tiles has to wait for its last window.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
-from itertools import groupby
+from collections.abc import Sequence
 
 import numpy as np
+import torch
+from scipy import ndimage
+from scipy.spatial import KDTree
+from torch import Tensor
 
-from priorsam.pipeline.geometry.tiles import Tiling, Window
+from priorsam.model.run import Click
+from priorsam.pipeline.basics.devices import send
 
-Blend = tuple[Window, np.ndarray]
-"""(classes, height, width) probabilities, which are 0 where no window saw the ground."""
+LEVELS = 500  # Probabilities are summed as integers, whose sum does not depend on the order. A tile's still fits int32
+SMALL_OBJECT = 2**12  # pixels. One click of many does not speak for more ground than this, unless it is a correction
+GAP_REACH = 16  # pixels around a correction that lies in no object
 
 
-def object_sums(probabilities: np.ndarray, ids: np.ndarray, count: int) -> np.ndarray:
+def object_sums(probabilities: Tensor, ids: Tensor, count: int) -> Tensor:
     """(classes, count), by id."""
-    return np.array([np.bincount(ids.ravel(), plane.ravel(), count) for plane in probabilities])
+    levels = (probabilities.flatten(1) * LEVELS).round_().int()
+    return levels.new_zeros(len(levels), count).scatter_add_(1, ids.view(1, -1).expand_as(levels), levels)
 
 
-def object_votes(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def object_votes(sums: Tensor) -> tuple[Tensor, Tensor]:
     """Each object's mean probabilities, and the class that it mostly is. Id 0 is no object, and has no say."""
-    means = (sums / np.maximum(sums.sum(0), 1e-30)).astype(np.float32)
+    means = sums / sums.sum(0).clamp(min=1)
     means[:, 0] = 0
     return means, means.argmax(0)
 
 
-def voted(
-    blends: Iterator[Blend], tiling: Tiling, ids_of: Callable[[Window], np.ndarray], trust: Sequence[float]
-) -> Iterator[Blend]:
-    """`blends` run down panels of whole tiles. `ids_of` numbers a tile's objects, with 0 where there is no imagery."""
-    for (left, row), pieces in groupby(
-        _cut_at_tiles(blends, tiling.size), lambda blend: (blend[0].left, blend[0].top // tiling.size)
-    ):
-        band = None
-        for window, probabilities in pieces:
-            if band is None:
-                band = Window(row * tiling.size, left, tiling.size, window.width).clipped(tiling.scene_shape)
-                gathered = np.zeros((len(probabilities), *band.shape), np.float32)
-            gathered[:, *window.within(band)] = probabilities
-        assert band is not None
-        for _, tile in tiling.under(band):
-            if (own := gathered[:, *tile.within(band)]).any():
-                means, leading = object_votes(object_sums(own, ids := ids_of(tile), ids.max() + 1))
-                yield tile, own + (means * np.asarray(trust, np.float32)[leading])[:, ids]
+def voted(probabilities: Tensor, ids: np.ndarray, trust: Sequence[float], clicks: Sequence[Click] = ()) -> Tensor:
+    """Scores for one tile's (classes, height, width) probabilities, which this overwrites."""
+    if any(trust):
+        index = send(np.ascontiguousarray(ids), probabilities.device).long()
+        means, leading = object_votes(object_sums(probabilities, index, int(ids.max()) + 1))
+        votes = means * torch.tensor(trust, device=means.device)[leading]
+        probabilities += votes.gather(1, index.view(1, -1).expand(len(votes), -1)).view_as(probabilities)
+    for pixels, land in _pinned(ids, clicks):
+        rows, columns = (send(part, probabilities.device) for part in pixels)
+        probabilities[land, rows, columns] += probabilities[:, rows, columns].sum(0)
+    return probabilities
 
 
-def _cut_at_tiles(blends: Iterator[Blend], size: int) -> Iterator[Blend]:
-    for window, probabilities in blends:
-        for top in range(window.top // size * size, window.bottom, size):
-            part = window.intersection(Window(top, window.left, size, window.width))
-            yield part, probabilities[:, *part.within(window)]
+def _pinned(ids: np.ndarray, clicks: Sequence[Click]) -> list[tuple[tuple[np.ndarray, ...], int]]:
+    """The user's word is final. Where clicks in one object differ, corrections count first, and then the nearest."""
+    boxes, pinned = ndimage.find_objects(ids) if clicks else [], []
+    for number in {int(ids[click.row, click.column]) for click in clicks}:
+        own = [click for click in clicks if ids[click.row, click.column] == number]
+        corrections = [click for click in own if click.corrects]
+        box = boxes[number - 1] if number else (slice(0, None),) * 2
+        if corrections or (number and np.count_nonzero(ids[box] == number) <= SMALL_OBJECT):
+            own, pixels = corrections or own, np.argwhere(ids[box] == number) + [run.start for run in box]
+            distances, nearest = KDTree([click[:2] for click in own]).query(pixels)
+            classes = np.where(
+                distances <= (np.inf if number else GAP_REACH), np.array([c.land for c in own])[nearest], -1
+            )
+            pinned += [(tuple(pixels[classes == land].T.copy()), land) for land in {click.land for click in own}]
+    return pinned

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from priorsam.flags import FusionKind
 from priorsam.model.network.acmf import Fusion
 from priorsam.model.network.adapter import CHANNELS, PriorBranch
-from priorsam.model.network.decoder import Decoder
+from priorsam.model.network.decoder import Decoder, LinearDecoder
 from priorsam.model.network.encoder import STRIDES, SWIN_S, SWIN_WINDOW, Encoder
 from priorsam.model.network.vit import VitEncoder, is_plain_vit
 
@@ -28,6 +28,7 @@ class Architecture:
     object_edges: bool = False
     colours: tuple[int, ...] = (0, 1, 2)  # the bands that a plain ViT sees
     frozen: bool = False
+    linear: bool = False  # for clicks. Priors then act only through voting
 
 
 class PriorSamDBNet(nn.Module):
@@ -40,11 +41,15 @@ class PriorSamDBNet(nn.Module):
         self.register_buffer("mean", torch.zeros(a.bands))
         self.register_buffer("std", torch.ones(a.bands))
         self.encoder: Encoder | VitEncoder = (
-            VitEncoder(a.backbone, a.bands, a.colours, a.size, pretrained, a.frozen)
+            VitEncoder(a.backbone, a.bands, a.colours, a.size, pretrained, a.frozen, detail=not a.linear)
             if is_plain_vit(a.backbone)
             else Encoder(a.backbone, a.bands, a.size, a.swin_window, pretrained)
         )
         tokens = self.encoder.channels[2] if isinstance(self.encoder, VitEncoder) else 0
+        self.priors: PriorBranch | None = None
+        if a.linear:
+            self.decoder: Decoder | LinearDecoder = LinearDecoder(tokens, a.bands, a.classes)
+            return
         self.fusions = nn.ModuleList(
             Fusion(a.fusion, channels, CHANNELS, a.width) for channels in self.encoder.channels
         )
@@ -62,17 +67,22 @@ class PriorSamDBNet(nn.Module):
 
         A plain ViT's `tokens` are computed unless they are given.
         """
-        normalised = ((image - self.mean[:, None, None]) / self.std[:, None, None]).contiguous(
-            memory_format=torch.channels_last
-        )
-        if isinstance(self.encoder, VitEncoder):
-            maps = self.encoder(normalised, self.tokens(image) if tokens is None else tokens)
-        else:
+        normalised = self.normalised(image)
+        if not isinstance(self.encoder, VitEncoder):
             maps = self.encoder(normalised)
+        elif isinstance(self.decoder, LinearDecoder):
+            tokens = self.tokens(image).half() if tokens is None else tokens  # as they are staged
+            return self.decoder(self.encoder.standardise(tokens.float()), normalised)
+        else:
+            maps = self.encoder(normalised, self.tokens(image) if tokens is None else tokens)
         priors = [None] * len(maps) if self.priors is None else self.priors(sgo, sgb)
         return self.decoder(
             [fuse(st, sp) for fuse, st, sp in zip(self.fusions, maps, priors, strict=True)], sgo, maps[2]
         )
+
+    def normalised(self, image: Tensor) -> Tensor:
+        scaled = (image - self.mean[:, None, None]) / self.std[:, None, None]
+        return scaled.contiguous(memory_format=torch.channels_last)
 
     def tokens(self, image: Tensor) -> Tensor:
         """Where there is no imagery the image holds the training mean, on which shared tokens must not depend."""

@@ -60,3 +60,16 @@ class Decoder(nn.Module):
         if self.object_edges and sgo is not None and not self.training:
             return enlarge_to_edges(logits, sgo)
         return F.interpolate(logits, scale_factor=4, mode="bilinear")
+
+
+class LinearDecoder(nn.Module):
+    """All that a few hundred clicks can fit: the classifier on the tokens, and one on the bands' means under them."""
+
+    def __init__(self, tokens: int, bands: int, classes: int) -> None:
+        super().__init__()
+        self.direct, self.bands = nn.Conv2d(tokens, classes, 1), nn.Conv2d(bands, classes, 1, bias=False)
+
+    def forward(self, tokens: Tensor, image: Tensor) -> Tensor:
+        with torch.autocast(tokens.device.type, enabled=False):
+            logits = self.direct(tokens) + self.bands(F.adaptive_avg_pool2d(image, tokens.shape[-1]))
+        return F.interpolate(logits.contiguous(), image.shape[-1], mode="bilinear")

@@ -1,5 +1,6 @@
 """A plain ViT as the encoder. Its tokens give the two coarse maps, and a light detail branch the two fine ones."""
 
+import hashlib
 import math
 from typing import Any
 
@@ -29,7 +30,14 @@ class VitEncoder(nn.Module):
     offset: Tensor
 
     def __init__(
-        self, backbone: str, bands: int, colours: tuple[int, ...], size: int, pretrained: bool, frozen: bool
+        self,
+        backbone: str,
+        bands: int,
+        colours: tuple[int, ...],
+        size: int,
+        pretrained: bool,
+        frozen: bool,
+        detail: bool,
     ) -> None:
         """The ViT sees only the bands `colours`, as red, green and blue."""
         super().__init__()
@@ -47,11 +55,12 @@ class VitEncoder(nn.Module):
 
         width: int = len(self.blocks) * probe.embed_dim
         self.standardise = nn.Sequential(nn.BatchNorm2d(width, affine=False), nn.Dropout2d(0.2))
-        self.fine = nn.Sequential(
-            _block(bands, DETAIL // 2, 2), _block(DETAIL // 2, DETAIL, 2), _block(DETAIL, DETAIL, 1)
-        )
-        self.medium = _block(DETAIL, DETAIL, 2)
         self.channels = [DETAIL, DETAIL, width, width]
+        if detail:
+            self.fine = nn.Sequential(
+                _block(bands, DETAIL // 2, 2), _block(DETAIL // 2, DETAIL, 2), _block(DETAIL, DETAIL, 1)
+            )
+            self.medium = _block(DETAIL, DETAIL, 2)
 
     def set_range(self, black: Tensor, white: Tensor) -> None:
         """The values, in the file's units, that the ViT is to see as 0 and 1."""
@@ -70,6 +79,13 @@ class VitEncoder(nn.Module):
         colours = F.interpolate(colours, self.side, mode="bilinear")
         maps = self.backbone.forward_intermediates(colours, self.blocks, norm=True, intermediates_only=True)
         return F.interpolate(torch.cat(maps, 1), image.shape[-1] // TOKEN_STRIDE, mode="bilinear")
+
+    def identity(self) -> str:
+        """Of all that decides the tokens, beside the pixels."""
+        checksum = hashlib.sha256(repr([self.backbone, self.blocks, self.side, self.colours]).encode())
+        for tensor in (*self.backbone.state_dict().values(), self.gain, self.offset):
+            checksum.update(tensor.cpu().contiguous().numpy().data)
+        return checksum.hexdigest()[:32]
 
     def forward(self, normalised: Tensor, tokens: Tensor) -> list[Tensor]:
         tokens = self.standardise(tokens.to(normalised.dtype, memory_format=torch.channels_last))

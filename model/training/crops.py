@@ -14,6 +14,7 @@ from torch.utils.data import Dataset, DistributedSampler, RandomSampler, Sampler
 from priorsam.model.network.vit import TOKEN_STRIDE
 from priorsam.model.training.cells import Cell, Place
 from priorsam.model.training.staging import StagedScene
+from priorsam.pipeline.basics.devices import send
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.geometry.tiles import Tiling, Window, pad_to
 from priorsam.pipeline.manifests.manifest import IGNORE
@@ -201,4 +202,4 @@ class ValidationCrops(Dataset[Crop]):
 
 
 def on_device(crop: Crop, device: torch.device) -> Crop:
-    return type(crop)(*(part.to(device, non_blocking=True) for part in crop))
+    return type(crop)(*(send(part, device) for part in crop))

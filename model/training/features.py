@@ -1,6 +1,5 @@
 """A frozen encoder's tokens, computed once and kept as chunked arrays beside the staged imagery."""
 
-import hashlib
 import shutil
 from collections.abc import Sequence
 from dataclasses import replace
@@ -30,7 +29,7 @@ def with_features(
     """The same ground, in crops that carry their tokens. Only labelled cells are encoded."""
     encoder, reader = network.encoder, data.training.reader
     assert isinstance(encoder, VitEncoder)
-    identity, side = _identity(encoder), reader.size // TOKEN_STRIDE
+    identity, side = encoder.identity(), reader.size // TOKEN_STRIDE
     arrays = []
     for scene, bands, staged in zip(data.scenes, data.bands, reader.staged, strict=True):
         key = digest([identity, precision, scene.content, scene.area_identity, bands[:3], reader.size])
@@ -50,10 +49,7 @@ def with_features(
     )
     missing = [place for place in needed if not Path(arrays[place[0]].chunk(*place[1:])).exists()]
     each = 2 * encoder.channels[2] * side**2
-    if len(needed) * each > MAX_BYTES or len(missing) * each > shutil.disk_usage(cache).free / 2:
-        log.info(
-            "The encoder's features would take %.0f GB, so they are computed at each step.", len(needed) * each / 1e9
-        )
+    if not has_room(cache, len(needed) * each, len(missing) * each):
         return data
     if missing:
         with FileLock(cache / f"{identity}.lock"):  # the processes of one run, or two runs, would do the same work
@@ -64,6 +60,13 @@ def with_features(
         training=TrainingCrops(reader, training.cells, training.excluded, training.seed, training.jitter),
         validation=ValidationCrops(reader, data.validation.cells),
     )
+
+
+def has_room(cache: Path, needed: int, missing: int) -> bool:
+    if fits := needed <= MAX_BYTES and missing <= shutil.disk_usage(cache).free / 2:
+        return fits
+    log.info("The encoder's features would take %.0f GB, so they are computed as they are needed.", needed / 1e9)
+    return fits
 
 
 @torch.inference_mode()
@@ -91,11 +94,3 @@ def _encode(
 def _written(array: ChunkedArray) -> np.ndarray:
     assert array.written is not None
     return array.written
-
-
-def _identity(encoder: VitEncoder) -> str:
-    """Of all that decides the tokens, beside the pixels."""
-    checksum = hashlib.sha256(repr([encoder.backbone, encoder.blocks, encoder.side, encoder.colours]).encode())
-    for tensor in (*encoder.backbone.state_dict().values(), encoder.gain, encoder.offset):
-        checksum.update(tensor.cpu().contiguous().numpy().data)
-    return checksum.hexdigest()[:32]

@@ -1,4 +1,4 @@
-"""What a run writes after a validation: the best weights, metrics, curves and sample predictions."""
+"""What a run writes with a checkpoint: the best weights, metrics, curves and sample predictions."""
 
 import csv
 import io
@@ -15,7 +15,7 @@ from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from priorsam.model.run import WEIGHTS, Run, Weights
+from priorsam.model.run import WEIGHTS, Run
 from priorsam.model.training.checkpoint import History
 from priorsam.model.training.crops import Crop, ValidationCrops
 from priorsam.pipeline.basics.files import write_bytes
@@ -32,12 +32,13 @@ class Journal:
     """Refuses at once to continue a run whose files hold a user's edits."""
 
     def __init__(self, run: Run, history: History, overwrite: bool) -> None:
-        self.run, self.history, self.metrics = run, history, run.folder / "metrics.csv"
+        self.run, self.metrics = run, run.folder / "metrics.csv"
         self.curves, self.samples = (
             claim_picture(run.folder / name, Origin(), overwrite) for name in ("curves.png", "samples.png")
         )
         self.written = _contents(self.metrics)
-        if not overwrite and self.written not in (b"", _table(history.rows), _table(history.rows[:-1])):
+        self.logged = max(self.written.count(b"\n") - 2, 0)
+        if not overwrite and self.written not in (_table(history.rows[:n]) for n in range(len(history.rows) + 1)):
             raise _changed(self.metrics)
         if (path := run.folder / WEIGHTS).exists():
             identity = run.weights().identity
@@ -45,20 +46,22 @@ class Journal:
             if identity not in history.weights and not overwrite:
                 raise _changed(path)
 
-    def write_best(self, weights: Weights, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> None:
-        write_bytes(str(self.run.folder / WEIGHTS), weights.contents, durable=True)
+    def write_best(self, weights: bytes, panels: list[tuple[str, np.ndarray]]) -> None:
+        write_bytes(str(self.run.folder / WEIGHTS), weights, durable=True)
         with _unless_edited():
-            _draw_samples(self.samples, self.run, crops, logits_of)
+            if panels:
+                save_panels(self.samples, panels, 4, self.run.record.classes)
 
-    def write_metrics(self) -> None:
+    def write_metrics(self, rows: list[dict[str, float]]) -> None:
         """Written whole from the history, so a resumed run has no repeated or missing rows."""
-        rows = self.history.rows
         with _unless_edited():
             if _contents(self.metrics) not in (b"", self.written):
                 raise _changed(self.metrics)
             write_bytes(str(self.metrics), table := _table(rows))
             self.written = table
-        _write_events(self.run.folder / "tensorboard", rows[-1])
+        for row in rows[self.logged :]:
+            _write_events(self.run.folder / "tensorboard", row)
+        self.logged = len(rows)
         with _unless_edited():
             _draw_curves(self.curves, rows)
 
@@ -104,7 +107,9 @@ def _draw_curves(output: Output, rows: list[dict[str, float]]) -> None:
     save_figure(output, figure)
 
 
-def _draw_samples(output: Output, run: Run, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> None:
+def sample_panels(
+    run: Run, crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]
+) -> list[tuple[str, np.ndarray]]:
     labelled = np.array([cell.labelled for cell in crops.cells])
     fuller = np.flatnonzero(labelled >= np.median(labelled))
     batch = default_collate([crops[i] for i in fuller[np.unique(np.linspace(0, len(fuller) - 1, SAMPLES, dtype=int))]])
@@ -122,4 +127,4 @@ def _draw_samples(output: Output, run: Run, crops: ValidationCrops, logits_of: C
             ("prediction", palette[predicted.numpy()]),
             ("truth", palette[label.numpy()]),
         ]
-    save_panels(output, panels, 4, run.record.classes)
+    return panels

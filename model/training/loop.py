@@ -1,8 +1,8 @@
 """The step loop."""
 
-import os
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import nullcontext
 from typing import Any
 
@@ -10,43 +10,50 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch.utils.data import DataLoader, Dataset
 
 from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.run import Run, Weights
 from priorsam.model.scoring.metrics import scores_from
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training import losses
-from priorsam.model.training.checkpoint import History, load_checkpoint, save_checkpoint
+from priorsam.model.training.checkpoint import History, Parts, load_checkpoint, save_checkpoint, snapshot
 from priorsam.model.training.crops import Crop, on_device
 from priorsam.model.training.data import TrainingData
 from priorsam.model.training.features import with_features
-from priorsam.model.training.journal import Journal
+from priorsam.model.training.journal import Journal, sample_panels
+from priorsam.model.training.loading import Loader
 from priorsam.model.training.optimizer import make_optimizer, set_rate
 from priorsam.model.training.team import Team
 from priorsam.model.training.trust import learn_trust
+from priorsam.pipeline.basics.devices import autocast, seed
 from priorsam.pipeline.basics.progress import Progress, log
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.manifests.manifest import IGNORE
 
-MIN_VALIDATION_STEPS = 20  # a tiny epoch would use up the patience before anything is learnt
+MIN_STEPS = 20  # between validations, since a tiny epoch would use up the patience before anything is learnt
 CHECKPOINT_SECONDS = 300
 LOSS_NAMES = ("cross_entropy", "object_loss", "boundary_loss")
 
 
 class Trainer:
     def __init__(
-        self, run: Run, network: PriorSamDBNet, data: TrainingData, team: Team, bf16: bool, compiled: bool
+        self, run: Run, network: PriorSamDBNet, data: TrainingData, team: Team, precision: str, compiled: bool
     ) -> None:
         self.run, self.data, self.team, self.settings = run, data, team, run.record.settings
         self.network = network.to(team.device)
         self.stepper: Any = team.wrap(self.network)
         if compiled:
             self.stepper.compile()
-        self.autocast = torch.autocast(team.device.type, torch.bfloat16, enabled=bf16)
+        self.autocast, self.scaler = (
+            autocast(team.device, precision),
+            torch.GradScaler(team.device.type, enabled=precision == "fp16"),
+        )
         self.optimizer = make_optimizer(self.network, self.settings)
         self.class_weights = _class_weights(data.class_pixels, self.settings.class_balance).to(team.device)
-        self.pass_size = self.settings.batch_size // (team.size * self.settings.accumulate)
+        self.loader = Loader(self.settings.batch_size // (team.size * self.settings.accumulate), team.device)
+        self.parts: Parts = {"network": self.network, "optimizer": self.optimizer, "scaler": self.scaler}
+        self.best: bytes | None = None  # weights that have yet to be written
+        self.panels: list[tuple[str, np.ndarray]] = []
 
         self.epoch_steps = len(data.training) / self.settings.batch_size
         self.steps = self._length(self.settings)
@@ -56,7 +63,9 @@ class Trainer:
 
     def resume(self, before: TrainSettings) -> History:
         """Load the checkpoint of a run that so far had the settings `before`."""
-        history = load_checkpoint(self.run.folder, self.network, self.optimizer)
+        history, self.best = load_checkpoint(self.run.folder, self.parts)
+        if self.best is None and history.rows and history.rows[history.best]["step"] == history.step:
+            self.best = Weights.of(self.network).contents
         if self.steps != (history.length or self._length(before)):
             if self.steps <= history.step:
                 raise PriorsamError(
@@ -75,21 +84,24 @@ class Trainer:
         """Only the leader has a journal."""
         if self.run.record.architecture.frozen:
             self.data = with_features(self.data, self.network, self.autocast, str(self.run.record.precision), progress)
-        self._publish(history, journal)  # in case the run died between its checkpoint and these files
-        batches = iter(self._loader(self.data.training, self._crop_numbers(history.step)))
-        validate_every, saved = max(round(self.epoch_steps), MIN_VALIDATION_STEPS), time.monotonic()
+        if journal and history.rows:  # in case the run died between its checkpoint and these files
+            _publish(journal, history.rows, self.best, [])
+        batches, self.best = self.loader.batches(self.data.training, self._crop_numbers(history.step)), None
+        validate_every, save_every = (max(round(n), MIN_STEPS) for n in (self.epoch_steps, self.steps / 10))
         progress("Training", history.step, self.steps)
-        while not self.has_ended(history):
-            history.pending_losses.append(self._step(history.step, batches))
-            history.step += 1
-            validates = history.step % validate_every == 0 or history.step == self.steps
-            if validates:
-                self._review(history)
-            if self.team.leads and (validates or time.monotonic() - saved > CHECKPOINT_SECONDS):
-                save_checkpoint(self.run.folder, self.network, self.optimizer, history)
-                saved = time.monotonic()
-            self._publish(history, journal)
-            progress("Training", history.step, self.steps)
+        with ThreadPoolExecutor(1) as writer:
+            saving, saved = writer.submit(bool), time.monotonic()
+            while not self.has_ended(history):
+                history.pending_losses.append(self._step(history.step, batches))
+                history.step += 1
+                if history.step % validate_every == 0 or history.step == self.steps:
+                    self._review(history)
+                is_due = history.step % save_every == 0 or time.monotonic() - saved > CHECKPOINT_SECONDS
+                if journal and (is_due or self.has_ended(history)):
+                    saving.result()
+                    saving, saved = writer.submit(self._saver(history, journal)), time.monotonic()
+                progress("Training", history.step, self.steps)
+            saving.result()
         if history.step < self.steps:
             log.info("Stopped early: no better in %d validations.", self.settings.patience)
         if journal and self.settings.voting and self.network.priors:
@@ -106,7 +118,7 @@ class Trainer:
 
     def _step(self, step: int, batches: Iterator[Crop]) -> list[float]:
         settings = self.settings
-        torch.manual_seed(int(np.random.SeedSequence([settings.seed, step, self.team.rank]).generate_state(1)[0]))
+        seed(int(np.random.SeedSequence([settings.seed, step, self.team.rank]).generate_state(1)[0]), self.team.device)
         set_rate(self.optimizer, settings, step, self.steps)
         self.network.train()
         self.optimizer.zero_grad()
@@ -114,13 +126,17 @@ class Trainer:
         for remaining in reversed(range(settings.accumulate)):
             with self.stepper.no_sync() if remaining and self.team.size > 1 else nullcontext():
                 terms = self._losses(on_device(next(batches), self.team.device)) / settings.accumulate
-                (terms[0] + settings.object_loss * terms[1] + settings.boundary_loss * terms[2]).backward()
+                loss = terms[0] + settings.object_loss * terms[1] + settings.boundary_loss * terms[2]
+                self.scaler.scale(loss).backward()
             sums += terms.detach()
 
+        self.scaler.unscale_(self.optimizer)
         norm = torch.nn.utils.clip_grad_norm_(self.network.parameters(), settings.clip or float("inf"))
         *means, norm = (self.team.total(torch.cat([sums, norm[None]])) / self.team.size).tolist()
-        self._require_finite([*means, norm], step + 1)
-        self.optimizer.step()
+        # In fp16 a gradient overflows now and then. The scaler then skips the step, and scales the next one less.
+        self._require_finite(means if self.scaler.is_enabled() else [*means, norm], step + 1)
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
         return means
 
     def _losses(self, crop: Crop) -> Tensor:
@@ -141,29 +157,40 @@ class Trainer:
         self._require_finite([row["val_loss"]], history.step)
         history.rows.append(row)
         history.pending_losses = []
-        merits = [row["val_miou"] if self.settings.select == "miou" else -row["val_loss"] for row in history.rows]
-        history.best = int(np.argmax(merits))
-        if self.team.leads and history.best == len(history.rows) - 1:
-            history.weights = [*history.weights[-1:], Weights.of(self.network).identity]
+        column, sign = {"miou": ("val_miou", 1), "loss": ("val_loss", -1), "last": ("step", 1)}[self.settings.select]
+        history.best = int(np.argmax([sign * row[column] for row in history.rows]))
+        if self.team.leads:
+            if improved := history.best == len(history.rows) - 1:
+                self.best, self.panels = (
+                    Weights.of(self.network).contents,
+                    sample_panels(self.run, self.data.validation, self._logits),
+                )
+            figures = "loss {cross_entropy:.3f}, validation loss {val_loss:.3f}, mIoU {val_miou:.3f}".format(**row)
+            log.info(
+                "Step %d of %d: %s%s", history.step, self.steps, figures, " (best)" * (improved and column != "step")
+            )
 
-    def _publish(self, history: History, journal: Journal | None) -> None:
-        """Write the files of a validation that has just happened. Doing so twice is harmless."""
-        if not (journal and history.rows and (row := history.rows[-1])["step"] == history.step):
-            return
-        if improved := history.best == len(history.rows) - 1:
-            journal.write_best(Weights.of(self.network), self.data.validation, self._logits)
-        journal.write_metrics()
-        figures = f"loss {row['cross_entropy']:.3f}, validation loss {row['val_loss']:.3f}, mIoU {row['val_miou']:.3f}"
-        log.info("Step %d of %d: %s%s", history.step, self.steps, figures, " (best)" if improved else "")
+    def _saver(self, history: History, journal: Journal) -> Callable[[], None]:
+        """Takes its copies now, and writes them when it is called."""
+        best, self.best, panels = self.best, None, self.panels
+        if best:
+            history.weights = [*history.weights[-1:], Weights(best).identity]
+        is_current = bool(history.rows) and history.rows[history.best]["step"] == history.step
+        state = snapshot(self.parts, history, None if is_current else best)
+
+        def save() -> None:
+            save_checkpoint(self.run.folder, state)
+            _publish(journal, state["history"]["rows"], best, panels)
+
+        return save
 
     def validate(self) -> dict[str, float]:
         """Each crop is scored by one process. None is repeated to even out the shares."""
         self.team.share_statistics(self.network)
         classes, device = len(self.data.classes), self.team.device
         confusion, entropy = torch.zeros(classes**2, dtype=torch.long, device=device), torch.zeros((), device=device)
-        for crop in self._loader(
-            self.data.validation, range(self.team.rank, len(self.data.validation), self.team.size)
-        ):
+        share = range(self.team.rank, len(self.data.validation), self.team.size)
+        for crop in self.loader.batches(self.data.validation, share):
             crop = on_device(crop, device)
             logits = self._logits(crop)
             entropy += F.cross_entropy(logits, crop.label, ignore_index=IGNORE, reduction="sum")
@@ -186,18 +213,22 @@ class Trainer:
         size = self.settings.batch_size
         return range(first_step * size + self.team.rank, self.steps * size, self.team.size)
 
-    def _loader(self, crops: Dataset[Crop], numbers: Iterable[int]) -> DataLoader[Crop]:
-        on_gpu = self.team.device.type == "cuda"
-        # Elsewhere a step takes far longer than its crops, and workers would only compete for the cores.
-        workers = min(8, (os.cpu_count() or 1) // int(os.environ.get("LOCAL_WORLD_SIZE", "1"))) if on_gpu else 0
-        return DataLoader(crops, self.pass_size, sampler=numbers, num_workers=workers, pin_memory=on_gpu)
-
     def _require_finite(self, figures: list[float], step: int) -> None:
         if not np.isfinite(figures).all():
             raise PriorsamError(
                 f"The loss is not finite at step {step}. {self.run.folder} keeps its last good checkpoint. "
                 "Train a new run with a lower --learning-rate."
             )
+
+
+def _publish(
+    journal: Journal, rows: list[dict[str, float]], best: bytes | None, panels: list[tuple[str, np.ndarray]]
+) -> None:
+    """Doing so twice is harmless."""
+    if best:
+        journal.write_best(best, panels)
+    if rows:
+        journal.write_metrics(rows)
 
 
 def _class_weights(pixels: np.ndarray, balance: float) -> Tensor:

@@ -101,6 +101,7 @@ def _key(scene: Scene, labels: Labels, bands: Sequence[int], manifest: Manifest,
         [land.model_dump_json(exclude={"scored"}) for land in manifest.classes],
         manifest.ignore,
         manifest.soft_edges,
+        manifest.sparse,
     )
     return digest(
         [
@@ -162,9 +163,7 @@ def _write(
             identity.update(part)
 
         class_pixels += np.bincount(numbers.ravel(), minlength=256)
-        for band, plane in enumerate(pixels):
-            values = plane[valid & ~np.isnan(plane)].astype(np.float64)
-            moments[:, band] += len(values), values.sum(), np.square(values).sum()
+        moments += moments_of(pixels, valid)
         for square in parts(window, cell):
             counts = np.bincount(numbers[square.within(window)].ravel(), minlength=classes)[:classes]
             if counts.any():
@@ -182,6 +181,12 @@ def _write(
             blocks=blocks,
             stored=stored,
         )
+
+
+def moments_of(pixels: np.ndarray, valid: np.ndarray) -> np.ndarray:
+    """(3, bands): count, sum and sum of squares."""
+    bands = (plane[valid & ~np.isnan(plane)].astype(np.float64) for plane in pixels)
+    return np.array([(len(values), values.sum(), np.square(values).sum()) for values in bands]).T
 
 
 def _load(folder: Path, scene: Scene) -> StagedScene | None:

@@ -1,10 +1,12 @@
 """How far to trust objects, learnt from validation ground, which the network has not been fitted to."""
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import batched
 
 import numpy as np
+import torch
 from torch import Tensor
-from torch.utils.data import DataLoader
+from torch.utils.data import default_collate
 
 from priorsam.model.inference.voting import object_sums, object_votes
 from priorsam.model.training.crops import Crop, ValidationCrops
@@ -20,14 +22,16 @@ def learn_trust(
     """One pass sums each object over all its crops, and a second scores every weight for each leading class."""
     sums: dict[object, np.ndarray] = {}
     for tile, probabilities, ids, _ in _pieces(crops, logits_of):
-        before = sums.get(tile, np.zeros((len(classes), 0)))
-        sums[tile] = object_sums(probabilities, ids, max(ids.max() + 1, before.shape[1]))
+        before = sums.get(tile, np.zeros((len(classes), 0), np.int32))
+        sums[tile] = object_sums(
+            torch.tensor(probabilities), torch.tensor(ids), max(ids.max() + 1, before.shape[1])
+        ).numpy()
         sums[tile][:, : before.shape[1]] += before
 
     count = len(classes)
     tallies = np.zeros((len(WEIGHTS), 3, count, count))  # hits, true and predicted, by leading class and class
     for tile, probabilities, ids, labels in _pieces(crops, logits_of):
-        (means, leading), counted = object_votes(sums[tile]), labels != IGNORE
+        (means, leading), counted = map(Tensor.numpy, object_votes(torch.tensor(sums[tile]))), labels != IGNORE
         ids, labels, probabilities = ids[counted], labels[counted], probabilities[:, counted]
         first, votes = leading[ids] * count, means[:, ids]
         for weight, tally in zip(WEIGHTS, tallies, strict=True):
@@ -61,7 +65,7 @@ def _pieces(
     """Each cell's part of each of SAM's tiles: the tile, probabilities, the tile's own ids, and labels."""
     assert crops.reader.priors is not None, "there is no voting without priors"
     number = 0
-    for batch in DataLoader(crops, 8):
+    for batch in (default_collate([crops[i] for i in each]) for each in batched(range(len(crops)), 8)):
         for probabilities, sgo, labels in zip(
             logits_of(batch).softmax(1).cpu().numpy(), batch.sgo.numpy(), batch.label.numpy(), strict=True
         ):

@@ -6,8 +6,11 @@ from functools import wraps
 from inspect import Parameter, signature
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from priorsam.pipeline.basics.files import redact
 from priorsam.pipeline.basics.guest import visit
 from priorsam.pipeline.errors import PriorsamError
+
+_NETWORK = ("botocore", "aiobotocore", "aiohttp", "httpx", "httpcore")  # their errors are no OSError
 
 
 def command[**Arguments, Result](function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
@@ -27,8 +30,16 @@ def command[**Arguments, Result](function: Callable[Arguments, Result]) -> Calla
                 raise PriorsamError(f"{function.__qualname__}: unknown key '{key}'.")
             if get_origin(hint := parameters[key].annotation) is Literal and value not in get_args(hint):
                 raise PriorsamError(f"`{key}` is one of {', '.join(get_args(hint))}, and cannot be {value!r}.")
-        with visit():
-            return function(*arguments, **keywords)
+        try:
+            with visit():
+                return function(*arguments, **keywords)
+        except Exception as error:
+            if not type(error).__module__.startswith(_NETWORK):
+                raise
+            cause = redact(error).strip().partition("\n")[0].rstrip(".") or type(error).__name__
+            raise PriorsamError(
+                f"A server cannot be used ({cause}). Check the network and your credentials."
+            ) from error
 
     vars(call)["__signature__"] = declared.replace(parameters=list(parameters.values()))
     return call

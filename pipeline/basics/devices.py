@@ -74,6 +74,13 @@ def send(values: Any, device: torch.device) -> Tensor:
     return torch.as_tensor(values).to(device, non_blocking=device.type == "cuda")
 
 
+def seed(number: int, device: torch.device) -> None:
+    """`torch.manual_seed` would also seed the devices that we do not use."""
+    torch.default_generator.manual_seed(number)
+    if device.type in ("cuda", "mps"):
+        getattr(torch, device.type).manual_seed(number)
+
+
 def free_memory(device: torch.device) -> float:
     """Bytes that new tensors may take."""
     if device.type == "cuda":

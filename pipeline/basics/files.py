@@ -38,8 +38,14 @@ def redact(text: object) -> str:
 def filesystem(url: str) -> tuple[Any, str]:
     import fsspec
 
+    unsigned = url.startswith("s3://") and os.environ.get("AWS_NO_SIGN_REQUEST", "no").lower() not in (
+        "no",
+        "false",
+        "off",
+        "0",
+    )
     try:
-        return fsspec.url_to_fs(url, use_listings_cache=False)
+        return fsspec.url_to_fs(url, use_listings_cache=False, **{"anon": True} if unsigned else {})  # as GDAL reads it
     except ImportError as error:
         raise PriorsamError(f"{redact(url)} needs another package. For S3 it is `pip install s3fs`.") from error
 

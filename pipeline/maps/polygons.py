@@ -78,7 +78,7 @@ def trace(
         wide, facing = window.grown(1).clipped(raster.grid.shape), waiting.pop(number, {})
         values = raster.read(wide)[0] if table is None else table[raster.read(wide)[0]]
         if (values[window.within(wide)] != raster.nodata).any():
-            shapes, kinds, owners = _pieces(values, wide, window, tolerance, recut)
+            shapes, kinds, owners = _pieces(values, raster.nodata, wide, window, tolerance, recut)
             sums = _sums(shapes, owners, raster.grid.ground_areas(window), averaged and averaged.read(window))
             for shape, kind, own in zip(shapes, kinds.tolist(), sums, strict=True):
                 if kind != raster.nodata:
@@ -96,7 +96,7 @@ def trace(
 
 
 def _pieces(
-    values: np.ndarray, wide: Window, window: Window, tolerance: float, recut: Recut | None
+    values: np.ndarray, nodata: float | None, wide: Window, window: Window, tolerance: float, recut: Recut | None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A block's regions, nodata's too, with their values and each pixel's region."""
     (owners, kinds), transform = patches_of(values[window.within(wide)]), Affine.translation(window.left, window.top)
@@ -104,8 +104,8 @@ def _pieces(
     for outline, owner in rasterio.features.shapes(owners, transform=transform):
         shapes[int(owner)] = shapely.geometry.shape(outline)
     shapes = _noded(shapes, _corners_outside(values, wide, window))
-    if tolerance:
-        shapes = shapely.coverage_simplify(shapes, tolerance, simplify_boundary=False)
+    if tolerance:  # the edge of the imagery stays, and with it the total area
+        shapes[kinds != nodata] = shapely.coverage_simplify(shapes[kinds != nodata], tolerance, simplify_boundary=False)
     if recut and (changed := recut(window, shapes, kinds)):
         shapes, kinds = changed
         numbered = zip(shapes, range(len(shapes)), strict=True)

@@ -1,21 +1,21 @@
 """Pictures for people: previews, contact sheets and figures."""
 
-import io
-from PIL import Image
-from priorsam.pipeline.basics.tables import Picture
-from priorsam.pipeline.rasters.raster import open_dataset
 import colorsys
+import io
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import numpy as np
+from PIL import Image
 
 from priorsam.flags import Location
+from priorsam.pipeline.basics.tables import Picture
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.geometry.tiles import Tiling, Window
 from priorsam.pipeline.manifests.manifest import IGNORE, LandClass
 from priorsam.pipeline.outputs.output import Origin, Output
+from priorsam.pipeline.rasters.raster import open_dataset
 from priorsam.pipeline.scenes.bands import sam_bands, scene_stretch, to_rgb
 from priorsam.pipeline.scenes.scene import Scene
 

@@ -178,7 +178,9 @@ def build_scenes(
     built = {}
     for each in plan.scenes:
         precision = (read_record(store.location, each.record.name) or each.record).precision  # workers may choose it
-        built[each.scenes[0].content] = ScenePriors(store.location, replace(each.record, precision=precision), each.needed)
+        built[each.scenes[0].content] = ScenePriors(
+            store.location, replace(each.record, precision=precision), each.needed
+        )
     return BuildReport(settings, plan.tiles_total, total), [built[scene.content] for scene in scenes]
 
 

@@ -15,10 +15,10 @@ import numpy as np
 import rasterio
 import rasterio.shutil
 import shapely
+from rasterio._env import del_gdal_config, get_gdal_config, set_gdal_config
 from rasterio._err import CPLE_BaseError
 from rasterio.crs import CRS
 from rasterio.enums import MaskFlags
-from rasterio.env import del_gdal_config, get_gdal_config, set_gdal_config
 from rasterio.errors import CRSError, NotGeoreferencedWarning, RasterioError
 from rasterio.io import DatasetReader
 

@@ -9,7 +9,17 @@ from collections.abc import Sequence
 from functools import cache, lru_cache
 from pathlib import Path, PurePosixPath
 
-from priorsam.pipeline.basics.files import content_hash, digest, exists, is_folder, is_remote, redact
+from priorsam.pipeline.basics.files import (
+    cache_folder,
+    content_hash,
+    digest,
+    exists,
+    is_folder,
+    is_remote,
+    read_bytes,
+    redact,
+    write_bytes,
+)
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.manifests.folders import RASTER_SUFFIXES, visible_files
 from priorsam.pipeline.manifests.patterns import is_visible
@@ -22,6 +32,7 @@ _COMPANIONS = {
     ".tab": (".dat", ".map"),
     ".mif": (".mid",),
 }
+_INDEXES = {".shp": (".shx", ".SHX", ".cpg"), ".tab": (".id",)}
 
 
 def is_vector(location: str) -> bool:
@@ -68,7 +79,9 @@ def _layers(location: str, fingerprint: str) -> dict[str, tuple[str, str]]:
 
     if is_table(location):
         return {PurePosixPath(location).stem: (location, "")}
-    if is_remote(location) or is_folder(location):
+    if is_remote(location):
+        return _layers(_fetched(location, fingerprint), fingerprint)
+    if is_folder(location):
         paths = [location]
     elif not Path(location).stat().st_size:
         paths = []
@@ -89,6 +102,19 @@ def _layers(location: str, fingerprint: str) -> dict[str, tuple[str, str]]:
     return {
         name if names.count(name) == 1 else f"{path.rpartition('}/')[2]} {name}": (path, name) for path, name in found
     }
+
+
+def _fetched(location: str, fingerprint: str) -> str:
+    """A copy in the cache. pyogrio's own GDAL knows nothing of the endpoint and the credentials that the others use."""
+    parent, _, name = location.rpartition("/")
+    folder, stem = cache_folder() / "vectors" / fingerprint, location.removesuffix(suffix := PurePosixPath(name).suffix)
+    endings = (*_COMPANIONS.get(suffix.lower(), ()), *_INDEXES.get(suffix.lower(), ()))
+    for file in (
+        visible_files(location) if is_folder(location) else [location, *filter(exists, (stem + e for e in endings))]
+    ):
+        if not (copy := folder / redact(file.removeprefix(f"{parent}/")).partition("?")[0]).exists():
+            write_bytes(str(copy), read_bytes(file))
+    return (folder / name.partition("?")[0]).as_posix()
 
 
 def _has_layers(location: str) -> bool:

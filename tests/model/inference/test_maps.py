@@ -1,5 +1,6 @@
 import io
 import zipfile
+from itertools import product
 
 import numpy as np
 import pyogrio.raw
@@ -26,13 +27,11 @@ from helpers import (
     write,
     write_manifest,
 )
-from hypothesis import given
-from hypothesis import strategies as st
 from PIL import Image
 from rasterio.control import GroundControlPoint
 from rio_cogeo import cog_validate
 
-from priorsam.model.inference import windows
+from priorsam.model.inference import blocks as mapping
 from priorsam.model.inference.export import export_onnx
 from priorsam.model.inference.predict import Extras, predict
 from priorsam.model.inference.predictor import Predictor
@@ -42,7 +41,7 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.geometry.grid import Grid
 from priorsam.pipeline.geometry.shapes import transformed
 from priorsam.pipeline.geometry.tiles import Window
-from priorsam.pipeline.outputs.polygons import area_field
+from priorsam.pipeline.priors.build import priors_of_array
 from priorsam.pipeline.scenes.scene import Scene
 
 TRUTH = blocks(150, 210, seed=7)
@@ -63,32 +62,33 @@ def mapped(trained, tmp_path):
     return run
 
 
-@given(st.integers(1, 70), st.integers(1, 120), st.integers(1, 12))
-def test_the_sweep_equals_blending_the_whole_scene_at_once(height, width, overlap):
-    def probabilities(window):
-        return np.random.default_rng(window).dirichlet(np.ones(3), (16, 16)).T.astype(np.float32)
+@pytest.mark.parametrize(("shape", "overlap"), [((150, 210), 0.25), ((64, 129), 0.5), ((201, 40), 0.1)])
+def test_blocks_of_any_size_give_the_plain_blend_and_vote(trained, monkeypatch, shape, overlap):
+    """The image is noise, so that the network is unsure and every window and vote counts."""
+    image = picture(blocks(*shape)) // 2 + np.random.default_rng(0).integers(128, size=(3, *shape), dtype=np.uint8)
+    predictor = Predictor(trained.run, trained.options(overlap=overlap))
+    object.__setattr__(predictor.record, "trust", trust := (0.5, 0, 2))
+    sgo, sgb = priors_of_array(np.moveaxis(image, 0, 2), tile=64, options=predictor.options.build)
+    mean = np.float32(predictor.record.imagery.mean)[:, None, None]
+    layers = [np.pad(each, [(0, 0), (0, 64), (0, 64)]) for each in (image - mean, sgo[None], sgb[None])]
+    shared = round(64 * overlap)
+    ramp = np.minimum(np.minimum(np.arange(64), np.arange(64)[::-1]) + 0.5, shared) ** 2
+    sums = np.zeros((3, shape[0] + 64, shape[1] + 64))
+    for top, left in product(*({*range(0, side - 64, 64 - shared), max(side - 64, 0)} for side in shape)):
+        pixels, ids, edges = (torch.tensor(each[:, top : top + 64, left : left + 64]) for each in layers)
+        logits = predictor.mapper.network(pixels[None] + torch.tensor(mean), ids, edges)
+        sums[:, top : top + 64, left : left + 64] += logits.softmax(1)[0].detach().numpy() * np.outer(ramp, ramp)
+    scores = (sums / sums.sum(0).clip(1e-9))[:, : shape[0], : shape[1]]
+    for number in range(1, sgo.max() + 1):
+        vote = scores[:, sgo == number].mean(1)
+        scores[:, sgo == number] += trust[vote.argmax()] * vote[:, None]
 
-    def predict_row(row):
-        return ((window, probabilities(window)) for window in row)
-
-    def result(panel):
-        classes = np.zeros((height, width), int)
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(windows, "PANEL", panel)
-            for window, blend in windows.sweep(
-                (height, width), 16, overlap, 3, lambda window: True, predict_row, lambda pixels: None
-            ):
-                classes[window.slices] += blend.argmax(0) + 1
-        return classes - 1
-
-    ramp = np.minimum(np.minimum(np.arange(16), np.arange(16)[::-1]) + 0.5, overlap) ** 2
-    sums = np.zeros((3, height + 16, width + 16))
-    for top in windows.origins(height, 16, overlap):
-        for left in windows.origins(width, 16, overlap):
-            sums[:, top : top + 16, left : left + 16] += probabilities(
-                (top, left, min(16, height), min(16, width))
-            ) * np.outer(ramp, ramp)
-    assert np.array_equal(result(panel=25), sums[:, :height, :width].argmax(0))
+    maps = []
+    for side in (2048, 64, 128):
+        monkeypatch.setattr(mapping, "BLOCK", side)
+        maps.append(predictor(np.moveaxis(image, 0, 2)))
+    assert np.array_equal(maps[1], maps[2]) and len(np.unique(maps[0])) == 3
+    assert all(np.mean(each == scores.argmax(0)) > 0.999 for each in maps)
 
 
 def test_a_map_is_a_valid_cog_with_colours_names_and_nodata(mapped, tmp_path):
@@ -101,7 +101,16 @@ def test_a_map_is_a_valid_cog_with_colours_names_and_nodata(mapped, tmp_path):
         assert [file.tags()[f"CLASS_{i}"] for i in range(3)] == list(NAMES)
     assert np.array_equal(read(path) == 255, ~valid) and np.mean((read(path) == truth)[valid]) > 0.95
     assert read(confidence)[valid].min() >= 33 and read(confidence)[valid].max() <= 100
-    assert {entry.name for entry in tmp_path.iterdir()} == {"a.tif", "s", "map.tif", "map.confidence.tif"}
+    assert {entry.name for entry in tmp_path.iterdir()} == {
+        "a.tif",
+        "s",
+        "map.tif",
+        "map.confidence.tif",
+        "map.tif.aux.xml",
+        "map.areas.csv",
+        ".priorsam",
+    }
+    assert not list(tmp_path.glob(".priorsam/*.blocks"))
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (255, 1031), (5000, 90)])
@@ -178,7 +187,8 @@ def test_areas_are_true_across_a_large_scene_in_web_mercator():
     geodesic = [
         abs(pyproj.Geod(ellps="WGS84").geometry_area_perimeter(shapely.geometry.shape(s))[0]) for s in in_degrees
     ]
-    assert area_field(shapes, grid)["area_m2"] == pytest.approx(geodesic, rel=1e-4)
+    areas = grid.ground_areas(Window(0, 0, 1000, 1000))
+    assert [areas[:100, :100].sum(), areas.sum(), areas[900:, :100].sum()] == pytest.approx(geodesic, rel=1e-4)
 
 
 def test_next_years_flight_at_another_resolution_and_band_order(mapped, tmp_path):

@@ -11,7 +11,7 @@ from priorsam.pipeline.priors.painting import boundaries
 
 
 def test_scores_are_those_of_the_written_map(trained, tmp_path):
-    result = evaluate(trained.run, trained.manifest, options=trained.options(), pictures=tmp_path)
+    result = evaluate(trained.run, trained.manifest, options=trained.options(), out=tmp_path)
     [path] = predict(trained.run, trained.manifest, tmp_path / "map.tif", options=trained.options())
     truth, predicted = read(trained.folder / "test-labels.tif").ravel(), read(path).ravel()
     assert result.confusion == sk.confusion_matrix(truth, predicted).tolist()

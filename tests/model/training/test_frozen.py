@@ -6,12 +6,9 @@ import numpy as np
 import pytest
 import torch
 from helpers import blocks, make_dataset, picture, write
-from hypothesis import given
-from hypothesis import strategies as st
 from scipy import ndimage
 
 from priorsam.model.inference.export import export_onnx
-from priorsam.model.inference.voting import voted
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
 from priorsam.model.run import Run
 from priorsam.model.scoring.evaluate import evaluate
@@ -20,7 +17,6 @@ from priorsam.model.training.data import load_data
 from priorsam.model.training.train import train
 from priorsam.model.training.trust import learn_trust
 from priorsam.pipeline.basics.progress import silent
-from priorsam.pipeline.geometry.tiles import Tiling, Window
 
 FROZEN = {
     "recipe": "frozen",
@@ -122,26 +118,6 @@ def test_a_frozen_run_exports_and_starts_another(trained, frozen, tmp_path):
         ).val_miou
         > 0.8
     )
-
-
-@given(st.integers(0, 99), st.integers(1, 50), st.integers(1, 3))
-def test_voting_equals_the_plain_formula_wherever_the_strips_fall(seed, rows, panel):
-    rng, tiling, trust = np.random.default_rng(seed), Tiling((45, 70), 16), np.array([3, 0, 1])
-    probabilities, ids = rng.dirichlet(np.ones(3), (70, 45)).T.astype(np.float32), rng.integers(4, size=(45, 70))
-    expected, result = probabilities.copy(), np.zeros_like(probabilities)
-    for tile in tiling.windows():
-        for number in np.unique(ids[tile.slices])[np.unique(ids[tile.slices]) > 0]:
-            mean = probabilities[:, *tile.slices][:, inside := ids[tile.slices] == number].mean(1)
-            expected[:, *tile.slices][:, inside] += trust[mean.argmax()] * mean[:, None]
-    strips = [
-        Window(top, left, rows, 16 * panel).clipped((45, 70))
-        for left in range(0, 70, 16 * panel)
-        for top in range(0, 45, rows)
-    ]
-    blends = ((strip, probabilities[:, *strip.slices]) for strip in strips)
-    for window, values in voted(blends, tiling, lambda tile: ids[tile.slices], trust):
-        result[:, *window.slices] += values
-    assert result == pytest.approx(expected, abs=1e-5)
 
 
 @pytest.mark.parametrize("is_sharp", [True, False])

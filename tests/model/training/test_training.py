@@ -64,7 +64,7 @@ def train_words(trained, run, **settings):
 def test_a_run_keeps_its_best_weights_and_its_records(trained):
     rows, run = history(trained.run), Run.open(trained.run)
     data = load_data(trained.manifest, trained.store, run.record.settings)
-    scored = Trainer(run, run.network(), data, Team(0, 1, torch.device("cpu")), False, False).validate()
+    scored = Trainer(run, run.network(), data, Team(0, 1, torch.device("cpu")), "fp32", False).validate()
     assert scored["val_miou"] == max(row["val_miou"] for row in rows) > 0.85
     assert {"curves.png", "samples.png", "tensorboard", "checkpoint.pt"} <= {
         path.name for path in trained.run.iterdir()
@@ -122,7 +122,7 @@ def test_two_processes_stop_together_and_report_what_one_computes(trained, tmp_p
     rows, run = history(tmp_path / "run"), Run.open(tmp_path / "run")
     assert rows[-1]["step"] < 2000 and result.stdout.count("validation mIoU") == 1
     data = load_data(trained.manifest, trained.store, run.record.settings)
-    alone = Trainer(run, run.network(), data, Team(0, 1, torch.device("cpu")), False, False).validate()
+    alone = Trainer(run, run.network(), data, Team(0, 1, torch.device("cpu")), "fp32", False).validate()
     assert alone == pytest.approx({key: rows[-2][key] for key in alone}, abs=1e-4)
 
 

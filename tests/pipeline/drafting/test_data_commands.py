@@ -101,12 +101,12 @@ def test_class_names_stay_text(tmp_path):
         write_features(tmp_path / "l.geojson", features),
         tmp_path / "m.toml",
     )
-    report = check_data(tmp_path / "m.toml", sheet=tmp_path / "sheet.png")
+    report = check_data(tmp_path / "m.toml", out=tmp_path / "sheet.png")
     assert sum(split.pixels[name] for split in report.splits.values()) == 10 * 20 * 30
 
 
 def test_check_counts_classes_and_draws_a_sheet(tmp_path):
-    report = check_data(make_dataset(tmp_path), sheet=tmp_path / "sheet.png")
+    report = check_data(make_dataset(tmp_path), out=tmp_path / "sheet.png")
     assert list(report.splits["val"].pixels.values()) == np.bincount(blocks(200, 230, seed=1).ravel()).tolist()
     assert report.faults == [] and report.sheet.stat().st_size > 10_000
 

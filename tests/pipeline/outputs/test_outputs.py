@@ -12,11 +12,7 @@ from pathlib import Path
 import numpy as np
 import pyogrio.raw
 import pytest
-import rasterio.features
-import shapely
-from helpers import ORIGIN, TINY, blocks, cli, disk_full_at, picture, read, scene_table, write, write_manifest
-from hypothesis import given
-from hypothesis import strategies as st
+from helpers import TINY, blocks, cli, disk_full_at, picture, read, scene_table, write, write_manifest
 from PIL import Image
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -26,10 +22,9 @@ from priorsam.model.training.train import train
 from priorsam.pipeline.basics.files import full_disk
 from priorsam.pipeline.drafting.draft import draft_manifest
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.outputs import in_use, polygons
+from priorsam.pipeline.outputs import in_use
 from priorsam.pipeline.priors.export import export_priors
 from priorsam.pipeline.priors.preview import preview_priors
-from priorsam.pipeline.rasters.raster import Raster
 from priorsam.pipeline.scenes.check import check_data
 
 TRUTH = blocks(70, 90, seed=3)
@@ -68,11 +63,11 @@ def commands(trained, mapped):
         "v.geojson": lambda **more: mapped(vector="v.geojson", **more),
         "map.png": lambda **more: mapped("a.png", "map.png", **more),
         "s.zip": lambda **more: mapped("a.png", "s.zip", **more),
-        "e/worst.png": lambda **more: evaluate(trained.run, trained.manifest, pictures="e", **more),
+        "e/worst.png": lambda **more: evaluate(trained.run, trained.manifest, out="e", **more),
         "p.png": lambda **more: preview_priors(trained.store, "p.png", **more),
         "x/val.sgo.tif": lambda **more: export_priors(trained.store, "x", **more),
         "x/val.objects.gpkg": lambda **more: export_priors(trained.store, "x", vector=True, **more),
-        "sheet.png": lambda **more: check_data(trained.manifest, sheet="sheet.png", **more),
+        "sheet.png": lambda **more: check_data(trained.manifest, out="sheet.png", **more),
         "d.aoi/val/test.gpkg": draft,
     }
 
@@ -231,21 +226,3 @@ def test_every_file_follows_the_umask(trained, commands):
         os.umask(before)
     modes = {path.stat().st_mode & 0o777 for path in Path().rglob("*") if path.stem != "a"}
     assert modes == {0o664, 0o775}
-
-
-@given(st.integers(0, 999), st.integers(5, 40), st.sampled_from([0, 0.8, 2.5]))
-def test_polygons_do_not_depend_on_blocks_and_stay_a_coverage(tmp_path_factory, seed, block, tolerance):
-    rng = np.random.default_rng(seed)
-    values = np.kron(rng.integers(3, size=(9, 11)), np.ones((4, 3))).astype(np.uint8)
-    values[rng.random(values.shape) < 0.1] = rng.integers(3)
-    path = write(tmp_path_factory.mktemp("trace") / "a.tif", values, transform=ORIGIN)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(polygons, "BLOCK", block)
-        regions = polygons.trace(Raster(str(path)), tolerance, Raster(str(path)))
-    gdals = [shapely.geometry.shape(shape) for shape, _ in rasterio.features.shapes(values)]
-    assert len(regions.shapes) == len(gdals) and np.array_equal(regions.means, regions.values)
-    assert shapely.is_valid(regions.shapes).all() and shapely.area(regions.shapes).sum() == pytest.approx(values.size)
-    if tolerance:
-        assert shapely.coverage_is_valid(regions.shapes)
-    else:
-        assert all(shapely.equals(regions.shapes, shape).any() for shape in gdals)

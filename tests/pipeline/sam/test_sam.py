@@ -170,7 +170,7 @@ class Waits(TorchFunctionMode):
 
 def test_at_gpu_batch_sizes_a_tile_waits_for_the_device_at_most_ten_times(generator, monkeypatch):
     # A sixteenth of the prompts, in as many batches. With these filters every prompt is upscaled.
-    monkeypatch.setattr(generator, "batches", Batches(*(size // 16 for size in astuple(BATCHES["cuda"]))))
+    monkeypatch.setitem(BATCHES, "cpu", Batches(*(size // 16 for size in astuple(BATCHES["cuda"]))))
     settings = PriorSettings(preset="paper", points_per_side=8, predicted_iou=0, stability=0.5)
     _geometry(TILE.shape[:2], settings.points_per_side, CPU)  # made once for all tiles of a shape
     with Waits() as waits:
@@ -188,17 +188,20 @@ def test_masks_under_the_smallest_area_are_dropped(generator, embedding, monkeyp
     assert paint_objects(generator, TILE, settings).max() == (areas >= settings.min_area).sum() < len(areas)
 
 
-def test_running_out_of_memory_halves_the_batch(generator, embedding, monkeypatch):
+def test_batches_halve_when_memory_runs_out_and_grow_back(generator, embedding, monkeypatch):
     def decode(*arguments):
-        if generator.batches.attend > 100:
-            raise torch.OutOfMemoryError
+        if generator.batches.attend > limit:
+            raise RuntimeError("MPS backend out of memory")
         return MaskGenerator.decode(generator, *arguments)
 
-    monkeypatch.setattr(generator, "batches", BATCHES["cuda"])
+    monkeypatch.setitem(BATCHES, "cpu", BATCHES["cuda"])
+    monkeypatch.setattr(generator, "batches", generator.batches)
     monkeypatch.setattr(generator, "embed", lambda tile: embedding)
     monkeypatch.setattr(generator, "decode", decode)
-    assert len(generator.generate(None, TILE.shape[:2], MaskFilters(2, 0.5, 0.5)).areas)
-    assert generator.batches == Batches(64, 64)
+    for limit, free, expected in ((100, 1e12, 64), (2000, 1e12, 1024), (2000, 5e9, 128)):  # noqa: B007
+        monkeypatch.setattr("priorsam.pipeline.sam.generator.free_memory", lambda device, free=free: free)
+        assert len(generator.generate(None, TILE.shape[:2], MaskFilters(2, 0.5, 0.5)).areas)
+        assert generator.batches == Batches(expected, expected)
 
 
 def test_a_tile_with_no_masks_is_all_zero(generator, embedding, monkeypatch):

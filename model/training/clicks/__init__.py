@@ -1,0 +1,1 @@
+"""Training from sparse labels: a linear classifier on a frozen encoder, chosen by cross-validation."""
