@@ -44,6 +44,18 @@ def is_on_earth(crs: CRS | None) -> bool:
     return crs is not None and (crs.is_projected or crs.is_geographic)
 
 
+def _geocentric(points: np.ndarray, crs: CRS | None) -> np.ndarray:
+    """NaN for points in space, such as the corners of a whole-disc image."""
+    try:
+        placed = np.transpose(rasterio.warp.transform(crs, GEOCENTRIC, *points.T, np.zeros(len(points))))
+    except CPLE_BaseError:
+        halves = np.array_split(points, 2)
+        return (
+            np.concatenate([_geocentric(half, crs) for half in halves]) if len(points) > 1 else np.full((1, 3), np.nan)
+        )
+    return np.where(np.isfinite(placed), placed, np.nan)
+
+
 @dataclass(frozen=True)
 class Grid:
     shape: Shape
@@ -120,9 +132,8 @@ class Grid:
         # Exact at a lattice of pixels, and interpolated between them.
         ys, xs = (np.linspace(run.start, run.stop - 1, min(LATTICE, run.stop - run.start)) for run in window.slices)
         corners = np.stack(np.meshgrid(xs, ys), 2) + np.array([[0, 0], [1, 1], [1, 0], [0, 1]])[:, None, None]
-        x, y = self.to_world(corners.reshape(-1, 2)).T
-        a, b, c, d = np.transpose(rasterio.warp.transform(self.world_crs, GEOCENTRIC, x, y, 0 * x)).reshape(4, -1, 3)
-        areas = np.linalg.norm(np.cross(b - a, d - c), axis=1).reshape(len(ys), len(xs)) / 2
+        a, b, c, d = _geocentric(self.to_world(corners.reshape(-1, 2)), self.world_crs).reshape(4, -1, 3)
+        areas = np.nan_to_num(np.linalg.norm(np.cross(b - a, d - c), axis=1)).reshape(len(ys), len(xs)) / 2
         down, across = (
             np.array([np.interp(np.arange(run.start, run.stop), knots, one) for one in np.eye(len(knots))])
             for run, knots in zip(window.slices, (ys, xs), strict=True)

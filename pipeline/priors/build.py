@@ -75,15 +75,17 @@ class BuildReport(Shown):
     tiles_total: int
     tiles_built: int
     """By this call, or in a dry run, what it would build."""
+    dry_run: bool = False
     seconds: float | None = None
-    """A dry run's estimate, for one device like this one."""
+    """A dry run's estimate, for one device like this one. None if SAM cannot run here."""
 
     def parts(self) -> list[Part]:
         share = f"{self.tiles_built:,} of {self.tiles_total:,} tiles"
-        if self.seconds is None:
+        if not self.dry_run:
             return [f"Built {share}." if self.tiles_built else "Nothing to do: every tile is built."]
         megabytes = self.tiles_built * self.settings.tile**2 * BYTES_PER_PIXEL / 1e6
-        return [f"{share} to build, about {megabytes:,.1f} MB.", f"About {duration(self.seconds)} on this device."]
+        time = [] if self.seconds is None else [f"About {duration(self.seconds)} on this device."]
+        return [f"{share} to build, about {megabytes:,.1f} MB.", *time]
 
 
 @command
@@ -157,7 +159,7 @@ def build_scenes(
     if total and options.engine.identity(settings) != weights:
         raise PriorsamError(f"{store.label} was built with other SAM weights. Give those with --checkpoint.")
     if options.dry_run:
-        return BuildReport(settings, plan.tiles_total, total, _seconds(plan, store, options, total)), []
+        return BuildReport(settings, plan.tiles_total, total, True, _seconds(plan, store, options, total)), []
     if existing is None or plan.stale or _unrecorded(plan, store):
         with locked(store.location):
             if _as_planned(now := store.afresh()) != _as_planned(store):  # another job began while this one planned
@@ -277,14 +279,18 @@ def _run(plan: Plan, store: PriorStore, options: BuildOptions, total: int, progr
                 store.note_engine(record, *engine)
 
 
-def _seconds(plan: Plan, store: PriorStore, options: BuildOptions, total: int) -> float:
+def _seconds(plan: Plan, store: PriorStore, options: BuildOptions, total: int) -> float | None:
     def sample(scene: ScenePlan, row: int, column: int) -> float:
         tile_priors(_job(scene, store, options.engine), row, column)
         return 1
 
     step = max(1, total // TIMED_TILES)
     samples = (partial(sample, *tile) for tile in islice(_tiles(plan, options.shard), step // 2, None, step))
-    return seconds_for(lambda: options.engine.prepare(store.settings), samples, total) if total else 0
+    try:
+        return seconds_for(lambda: options.engine.prepare(store.settings), samples, total) if total else 0
+    except PriorsamError as error:  # a login node can still count the tiles
+        log.info("SAM's time is not estimated. %s", error)
+        return None
 
 
 @command

@@ -4,11 +4,12 @@ import subprocess
 import sys
 
 import pytest
-from helpers import cli
+from helpers import Regions, cli
 from typer.testing import CliRunner
 
 from priorsam.cli.main import app
 from priorsam.model.demo import run as demo
+from priorsam.pipeline.priors.build import BuildOptions
 
 
 def run(*words):
@@ -53,7 +54,7 @@ def test_missing_weights_are_an_error_and_never_random_ones(trained, tmp_path):
         assert result.returncode == 1 and "priorsam weights fetch" in result.stderr and "Traceback" not in result.stderr
 
 
-def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path):
+def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path, monkeypatch):
     status = json.loads(run("priors", "status", trained.store, "--json"))
     assert status["tiles_done"] == status["tiles_total"] == 48
     scores = json.loads(run("evaluate", trained.run, trained.manifest, "--json", "--out", tmp_path))
@@ -66,6 +67,7 @@ def test_reports_have_their_keys_and_tables_their_rows(trained, tmp_path):
     assert "48 of 48 tiles done" in run("priors", "status", trained.store)
     assert "100.0%" in run("priors", "score", trained.manifest, "--priors", trained.store)
     assert "No faults." in run("data", "check", trained.manifest, "--out", tmp_path / "sheet.png")
+    monkeypatch.setattr(BuildOptions, "engine", Regions())
     assert "3 of 3 tiles to build" in run("priors", "build", trained.manifest, "--out", tmp_path / "s", "--dry-run")
 
 

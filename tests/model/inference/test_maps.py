@@ -76,7 +76,7 @@ def test_blocks_of_any_size_give_the_plain_blend_and_vote(trained, monkeypatch, 
     sums = np.zeros((3, shape[0] + 64, shape[1] + 64))
     for top, left in product(*({*range(0, side - 64, 64 - shared), max(side - 64, 0)} for side in shape)):
         pixels, ids, edges = (torch.tensor(each[:, top : top + 64, left : left + 64]) for each in layers)
-        logits = predictor.mapper.network(pixels[None] + torch.tensor(mean), ids, edges)
+        logits = predictor.mapper.network(pixels[None] + torch.tensor(mean), ids.unique(return_inverse=True)[1], edges)
         sums[:, top : top + 64, left : left + 64] += logits.softmax(1)[0].detach().numpy() * np.outer(ramp, ramp)
     scores = (sums / sums.sum(0).clip(1e-9))[:, : shape[0], : shape[1]]
     for number in range(1, sgo.max() + 1):

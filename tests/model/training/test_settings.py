@@ -98,7 +98,7 @@ def outcome(tmp_path_factory):
         with pytest.MonkeyPatch.context() as patch:
             if settings["steps"] == 8:  # validation after each step, at which the two figures disagree
                 figures = ({"val_loss": 1 / step, "val_miou": 1 / step, "val_oa": 1} for step in range(1, 9))
-                patch.setattr(loop, "MIN_VALIDATION_STEPS", 1)
+                patch.setattr(loop, "MIN_STEPS", 1)
                 patch.setattr(loop.Trainer, "validate", lambda self: next(figures))
             patch.setattr("priorsam.model.training.journal.save_panels", lambda *_: None)  # slow, and not compared
             patch.setattr(loop.Journal, "write_metrics", lambda *_: None)
@@ -203,7 +203,7 @@ def test_the_papers_preset_is_the_first_releases_defaults_and_a_store_keeps_it(t
 
 
 def test_a_run_supplies_what_is_left_out_and_goes_on_after_an_early_stop(trained, tmp_path, monkeypatch):
-    monkeypatch.setattr(loop, "MIN_VALIDATION_STEPS", 1)
+    monkeypatch.setattr(loop, "MIN_STEPS", 1)
     monkeypatch.setattr(loop.Trainer, "validate", lambda self: {"val_loss": 1.0, "val_miou": 0.5, "val_oa": 0.5})
     first = {"priors": trained.store, "init": trained.run, "recipe": "default", "seed": 4, "precision": "fp32"}
     assert train(trained.manifest, tmp_path, steps=9, patience=1, **first).steps == 2

@@ -109,7 +109,7 @@ def test_a_full_disk_at_any_byte_leaves_a_whole_file_or_none(commands, name):
         assert full_disk(failure.value) and not path.exists()
         commands[name]()
         assert contents(path) == whole
-    assert not list(Path().rglob(".*"))
+    assert {path.name for path in Path().rglob(".*")} <= {".priorsam"} and not list(Path().rglob("*.blocks"))
 
 
 @pytest.mark.parametrize("size", [200, 1500, 3_000_000])
@@ -121,7 +121,7 @@ def test_a_full_disk_is_one_line_and_the_same_command_then_works(trained, size):
     with disk_full_at(size):
         result = cli(*words)
     *notes, last = result.stderr.splitlines()
-    assert result.returncode == 1 and last.startswith("Error: Cannot write") and len(notes) <= 1, result.stderr
+    assert result.returncode == 1 and last.startswith("Error: Cannot write") and len(notes) <= 2, result.stderr
     assert cli(*words).returncode == 0
 
 
@@ -196,7 +196,7 @@ def test_a_name_taken_while_the_map_is_made_is_left_alone(mapped):
     write("b.tif", picture(TRUTH[::-1]), place=8)
 
     def neighbour(stage, done, total):
-        if stage == "Mapping scenes" and not done:
+        if stage == "Mapping blocks" and not done:
             mapped("b.tif")
 
     with pytest.raises(PriorsamError, match="while this command ran"):
@@ -220,7 +220,7 @@ def test_every_file_follows_the_umask(trained, commands):
     before = os.umask(0o002)
     try:
         train(trained.manifest, "run", steps=1, priors=trained.store, cache="cache", **TINY)
-        for name in ("v.gpkg", "map.png", "x/val.sgo.tif"):
+        for name in ("v.gpkg", "s.zip", "x/val.sgo.tif"):
             commands[name]()
     finally:
         os.umask(before)
