@@ -27,6 +27,7 @@ from priorsam.pipeline.store.arrays import ScenePriors
 TILE = 1024  # with no priors to give one
 SURVEYED = 48 * 2**20  # pixels of unlabelled ground
 GROUND = 12_000  # pixels drawn from it
+SQUARE = 64  # pixels a side
 PER_OBJECT = 6  # pixels that stand for an object
 MIN_OBJECT = 200  # pixels
 BATCH = 4
@@ -40,7 +41,8 @@ class Evidence:
     objects: np.ndarray  # each sample's, or -1
     members: Tensor  # (objects, PER_OBJECT, features)
     ground: Tensor  # (m, features), spread evenly
-    regions: Tensor  # (k, features): the means of objects, labelled or not
+    ground_regions: Tensor  # the region that each of those lies in, or -1
+    regions: Tensor  # (k, features): the means of objects, labelled or not. With no priors, of squares
     areas: Tensor  # theirs
 
 
@@ -94,17 +96,22 @@ class Gatherer:
                 pixels.valid[tile.within(pixels.part)],
                 np.random.default_rng([self.record.settings.seed, i, *tile]),
             )
-            ids = self.priors[i].read_ids(tile) * valid if self.priors else np.zeros(tile.shape, np.int32)
+            ids = self.priors[i].read_ids(tile) * valid if self.priors else _squares(tile) * valid
             places = np.reshape([samples[number][1:3] for number in own], (-1, 2)) - tile[:2]
-            under, areas = ids[*places.astype(int).T], np.bincount(ids.ravel())
+            under, areas = ids[*places.astype(int).T] * bool(self.priors), np.bincount(ids.ravel())
             clicked, large = np.setdiff1d(under, 0), np.flatnonzero(areas[1:] >= MIN_OBJECT) + 1
             large, ground = (large, round(share * valid.sum())) if (i, tile) in surveyed else (large[:0], 0)
-            members = _members(ids, areas, rng)
+            members, spread = (
+                _members(ids, areas, rng),
+                np.divmod(rng.choice(np.flatnonzero(valid), ground), tile.width),
+            )
+            region = np.searchsorted(large, ids[spread]) + sum(map(len, found["regions"]))
+            found["ground_regions"].append(torch.tensor(np.where(np.isin(ids[spread], large), region, -1)))
             wanted = {
                 "samples": places,
                 "members": members[clicked].reshape(-1, 2),
                 "regions": members[large].reshape(-1, 2),
-                "ground": np.column_stack(np.divmod(rng.choice(np.flatnonzero(valid), ground), tile.width)) + 0.5,
+                "ground": np.column_stack(spread) + 0.5,
             }
             features = self._at(np.concatenate(list(wanted.values())) + tile[:2], tile, pixels, kept)
             for name, part in zip(wanted, features.split([len(each) for each in wanted.values()]), strict=True):
@@ -146,6 +153,11 @@ class Gatherer:
                 sums.index_add_(0, torch.tensor(inside), (weight * _bilinear(local, size // TOKEN_STRIDE)) @ table)
                 weights[inside] += weight
         return sums / weights
+
+
+def _squares(tile: Window) -> np.ndarray:
+    rows, columns = (np.arange(side) // SQUARE for side in tile.shape)
+    return 1 + rows[:, None] * (columns[-1] + 1) + columns
 
 
 def _bilinear(places: np.ndarray, side: int) -> Tensor:

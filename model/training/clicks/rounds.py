@@ -13,7 +13,8 @@ from priorsam.model.network.vit import VitEncoder
 from priorsam.model.run import RECORD, WEIGHTS, Click, ClickRecord, Run, RunRecord, TokenRecord, Weights
 from priorsam.model.training.clicks.advice import advice, checked_record
 from priorsam.model.training.clicks.evidence import Gatherer
-from priorsam.model.training.clicks.fitting import fit_clicks
+from priorsam.model.training.clicks.fitting import Classifier
+from priorsam.model.training.clicks.folds import folds_of
 from priorsam.model.training.clicks.samples import Sample, read_samples
 from priorsam.model.training.data import CheckedScenes, check_scenes, priors_for
 from priorsam.model.training.staging import moments_of
@@ -79,12 +80,17 @@ def train_round(request: Request, device: torch.device) -> ClickReport:
 
         log.info("Training on %s.", describe_device(device, precision))
         evidence = Gatherer(network.to(device), record, checked, priors).gather(samples, progress)
-        fit = fit_clicks(network.cpu(), evidence, samples, settings, from_weights=bool(request.start))
+        classifier = Classifier(network.cpu().requires_grad_(False), evidence, samples, bool(request.start))
+        fit = classifier.cross_validate(folds_of(samples, evidence.objects, settings.seed), settings.voting)
+        classifier.fit(fit.regularisation)
         weights, number = Weights.of(network), before.fit.round + 1 if before and before.fit else 1
         checks = checked_record(fit, samples, record.classes, number, weights.identity)
         if before:
             _keep_round(request, number - 1)
-        run = Run(folder, record.model_copy(update={"fit": checks, "trust": fit.trust if priors else ()}))
+        run = Run(
+            folder,
+            record.model_copy(update={"fit": checks, "trust": (fit.trust,) * len(record.classes) if priors else ()}),
+        )
         if not before:
             run.save_record()  # so that the folder is a run, whenever this is stopped
         write_bytes(str(folder / WEIGHTS), weights.contents, durable=True)
