@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal, NamedTuple, Protocol, TypedDict
 
 Location = str | PathLike[str]
 Device = Literal["auto", "cpu", "cuda", "mps"]
-Precision = Literal["auto", "fp32", "bf16", "fp16"]
+Precision = Literal["auto", "fp32", "bf16", "fp16", "int8"]
 SamModel = Literal["vit_h", "vit_l", "vit_b"]
 FusionKind = Literal["acmf", "residual", "concat", "none"]
 Names = str | Sequence[str]
@@ -32,7 +32,9 @@ class Cluster(Protocol):
 
 class DeviceFlags(TypedDict, total=False):
     device: Annotated[Device, Flag("Where models run.", "auto")]
-    precision: Annotated[Precision, Flag("auto is 16 bits where the device has them natively.", "auto")]
+    precision: Annotated[
+        Precision, Flag("auto is 16 bits where the device has them. int8 is for SAM on a CPU.", "auto")
+    ]
 
 
 class SamFlags(DeviceFlags, total=False):

@@ -25,53 +25,27 @@ for name, bands in (("town.tif", image), ("labels.tif", labels[None])):
     with rasterio.open(name, "w", count=len(bands), dtype="uint8", tiled=True, **place) as file:
         file.write(bands)
 """
-# Each command's words, its function's module and call, and what it writes. Each needs the outputs of those above it.
+# Each command's words, its function's call, and what it writes. Each needs the outputs of those above it.
 COMMANDS = {
     "data init": (
         "town.tif labels.tif --out m.toml",
-        "pipeline.drafting.draft",
         "draft_manifest('town.tif', 'labels.tif', 'm.toml')",
         "m.toml m.aoi",
     ),
-    "data check": ("m.toml --out c.png", "pipeline.scenes.check", "check_data('m.toml', out='c.png')", "c.png"),
-    "priors build": (
-        "m.toml --out s --model vit_b --tile 1024 --points-per-side 16",
-        "pipeline.priors.build",
-        "build_priors('m.toml', 's', model='vit_b', tile=1024, points_per_side=16)",
-        "s",
-    ),
-    "priors status": ("s", "pipeline.priors.status", "store_status('s')", ""),
-    "priors preview": ("s --out p.png", "pipeline.priors.preview", "preview_priors('s', 'p.png')", "p.png"),
-    "priors score": ("m.toml --priors s", "model.scoring.priors", "score_priors('m.toml', 's')", ""),
-    "priors export": ("s --out e --vector", "pipeline.priors.export", "export_priors('s', 'e', vector=True)", "e"),
-    "train": (
-        "m.toml --priors s --out r --backbone resnet18 --width 64 --crop 128 --epochs 1",
-        "model.training.train",
-        "train('m.toml', 'r', priors='s', backbone='resnet18', width=64, crop=128, epochs=1)",
-        "r",
-    ),
-    "evaluate": (
-        "r m.toml --split train --out v",
-        "model.scoring.evaluate",
-        "evaluate('r', 'm.toml', split='train', out='v')",
-        "v",
-    ),
-    "predict": (
-        "r town.tif --out map.tif",
-        "model.inference.predict",
-        "predict('r', 'town.tif', 'map.tif')",
-        "map.tif",
-    ),
-    "export": ("r --out r.onnx", "model.inference.export", "export_onnx('r', 'r.onnx')", "r.onnx"),
+    "data check": ("m.toml --out c.png", "check_data('m.toml', out='c.png')", "c.png"),
+    "priors build": ("m.toml --out s --model vit_b", "build_priors('m.toml', 's', model='vit_b')", "s"),
+    "priors status": ("s", "store_status('s')", ""),
+    "priors preview": ("s --out p.png", "preview_priors('s', 'p.png')", "p.png"),
+    "priors score": ("m.toml --priors s", "score_priors('m.toml', 's')", ""),
+    "priors export": ("s --out e --vector", "export_priors('s', 'e', vector=True)", "e"),
+    "train": ("m.toml --priors s --out r --steps 20", "train('m.toml', 'r', priors='s', steps=20)", "r"),
+    "evaluate": ("r m.toml --split train", "evaluate('r', 'm.toml', split='train')", "r/evaluation"),
+    "predict": ("r town.tif --out map.tif", "predict('r', 'town.tif', 'map.tif')", "map.tif"),
+    "score": ("map.tif m.toml --split train", "score('map.tif', 'm.toml', split='train')", ""),
+    "sample": ("map.tif --out k.gpkg", "sample('map.tif', 'k.gpkg')", "k.gpkg"),
+    "compare": ("r r", "compare('r', 'r')", ""),
+    "export": ("r --out r.onnx", "export_onnx('r', 'r.onnx')", "r.onnx"),
 }
-# Ends the process where SAM would begin.
-FIRST_TILE = """
-import os
-from priorsam.pipeline.priors.build import build_priors
-from priorsam.pipeline.sam.generator import MaskGenerator
-MaskGenerator.generate = lambda *arguments: os._exit(0)
-build_priors("town.tif", "first", preset="paper")
-"""
 CLI = [str(Path(sys.executable).with_name("priorsam"))]
 
 
@@ -94,11 +68,11 @@ def clear(folder, names):
 
 
 def measure(name, folder):
-    words, module, call, outputs = COMMANDS[name]
+    words, call, outputs = COMMANDS[name]
     clear(folder, [*outputs.split(), "cache"])
     seconds, memory, _ = run([*CLI, *name.split(), *words.split()], folder)
     clear(folder, [*outputs.split(), "cache"])
-    code = f"from time import perf_counter as now; from priorsam.{module} import *; t = now(); {call}; print(now() - t)"
+    code = f"from time import perf_counter as now; from priorsam import {call.partition('(')[0]}; t = now(); {call}; print(now() - t)"
     _, call_memory, call_seconds = run([sys.executable, "-c", code], folder)
     return [f"{seconds:.2f} s, {memory:,} MiB", f"{float(call_seconds):.2f} s, {call_memory:,} MiB"]
 
@@ -112,8 +86,6 @@ def main():
         for words, status in (("--help", 0), ("train --no-such-flag", 2)):
             times = sorted(run([*CLI, *words.split()], Path(scratch), status)[0] for _ in range(5))
             print(f"priorsam {words}: {times[2]:.2f} s")
-        starts = [run([sys.executable, "-c", FIRST_TILE], Path(scratch, "1x"))[0] for _ in range(3)]  # one may download
-        print(f"From launch to ViT-H's first tile: {sorted(starts)[1]:.2f} s")
         print("\n| | Command | Function | Command, 10x | Function, 10x |\n|---|---|---|---|---|")
         for name in COMMANDS:
             cells = [cell for size in SHAPES for cell in measure(name, Path(scratch, size))]

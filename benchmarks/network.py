@@ -12,9 +12,10 @@ from priorsam.model.run import Run
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training.data import load_data
 from priorsam.model.training.loop import Trainer
+from priorsam.model.training.starting import new_record
 from priorsam.model.training.team import join_team
-from priorsam.model.training.train import _record
-from priorsam.pipeline.basics.devices import choose_device, choose_precision, describe_device, keep_freed_memory
+from priorsam.pipeline.basics.devices import choose_device, choose_precision, describe_device
+from priorsam.pipeline.basics.guest import keep_freed_memory
 
 # Both prior losses are on, which is the most that a step can cost.
 SETTINGS = {"recipe": "full", "object_loss": 1.0, "boundary_loss": 0.1, "steps": 1000}
@@ -23,12 +24,12 @@ SETTINGS = {"recipe": "full", "object_loss": 1.0, "boundary_loss": 0.1, "steps":
 class Timed:
     """The real trainer on real crops. The adapter's cost depends on how varied the priors are."""
 
-    def __init__(self, manifest, store, fusion, team, bf16):
+    def __init__(self, manifest, store, fusion, team, precision):
         settings = TrainSettings(fusion=fusion, **SETTINGS)
         data = load_data(manifest, store, settings)
-        run = Run("unused", _record(settings, data, None, None, "bf16" if bf16 else "fp32"))
-        self.trainer = Trainer(run, PriorSamDBNet(run.record.architecture), data, team, bf16, compiled=False)
-        self.batches = iter(self.trainer._loader(data.training, self.trainer._crop_numbers(0)))
+        run = Run("unused", new_record(settings, data.classes, data.imagery, (), None, priors=data.priors, data={}))
+        self.trainer = Trainer(run, PriorSamDBNet(run.record.architecture), data, team, precision, compiled=False)
+        self.batches = self.trainer.loader.batches(data.training, self.trainer._crop_numbers(0))
 
     def __next__(self):
         start = time.perf_counter()
@@ -58,7 +59,7 @@ def main():
     with join_team(choose_device(options.device)) as team:
         precision = choose_precision("auto", team.device)
         print(f"{describe_device(team.device, precision)}, the full recipe's network and batch")
-        pair = [Timed(options.manifest, options.store, kind, team, precision == "bf16") for kind in ("none", "acmf")]
+        pair = [Timed(options.manifest, options.store, kind, team, precision) for kind in ("none", "acmf")]
         rounds = [[timed.round() for timed in pair] for _ in range(options.rounds + 1)][1:]
     for name, part in (("step", 0), ("forward", 2)):
         plain, fused = (statistics.median(times[side][part] for times in rounds) for side in (0, 1))

@@ -18,10 +18,23 @@ from PIL import Image
 from stock import object_agreement
 
 from priorsam.pipeline.basics.devices import DTYPES, choose_device, choose_precision, describe_device
-from priorsam.pipeline.priors.cost import ENCODER_FLOPS, matrix_rate
+from priorsam.pipeline.basics.guest import keep_freed_memory
 from priorsam.pipeline.priors.painting import paint_objects
 from priorsam.pipeline.sam.generator import MaskGenerator
 from priorsam.pipeline.store.settings import PriorSettings
+
+ENCODER_FLOPS = {"vit_h": 5.65e12, "vit_l": 2.85e12, "vit_b": 0.95e12}  # in matrix products, for one tile
+
+
+def matrix_rate(device, precision):
+    """Operations a second in a large product."""
+    side, timings = 1536 if device.type == "cpu" else 8192, []
+    matrix = torch.ones(side, side, dtype=DTYPES[precision], device=device)
+    for _ in range(3):
+        start = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        timings.append(time.perf_counter() - start)
+    return 2 * side**3 / min(timings)
 
 
 def ours(settings, device, precision):
@@ -65,6 +78,7 @@ def main():
     parser.add_argument("--precision", nargs="+", default=["auto"])
     options = parser.parse_args()
 
+    keep_freed_memory()
     device = choose_device(options.device)
     precisions = [choose_precision(name, device) for name in options.precision]
     rivals = {"stock": stock} | (peers(device) if options.peers else {})

@@ -6,11 +6,12 @@ Run it again to continue. It needs the `bench` extra.
 """
 
 import argparse
+import hashlib
 import json
 import multiprocessing
 import time
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest.mock import patch
@@ -18,14 +19,17 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
-from priorsam.model.inference.predictor import MapOptions
+from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.scoring.evaluate import evaluate
+from priorsam.model.scoring.report import Report
 from priorsam.model.training.train import train
 from priorsam.pipeline.basics.files import write_bytes
+from priorsam.pipeline.basics.guest import keep_freed_memory
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.tile import release_sam
 from priorsam.pipeline.scenes.source import open_manifest
 
+TOKENS = {}
 UNET_TIME = 10  # times that of the defaults
 
 
@@ -34,7 +38,6 @@ class Variant:
     title: str
     settings: dict = field(default_factory=dict)
     store: str | None = None
-    tta: bool = False
 
 
 class Superpixels:
@@ -61,7 +64,7 @@ VARIANTS = {
     "default": Variant("The defaults", store="sam"),
     "none": Variant("No priors: `--fusion none`", {"fusion": "none"}),
     "slic": Variant("Superpixels in place of SAM's objects", store="slic"),
-    "slower": Variant("DINOv2-B with `--tta`", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam", tta=True),
+    "slower": Variant("DINOv2-B", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam"),
     "unet": Variant("U-Net, given ten times the time", {"fusion": "none", "backbone": "resnet18", "patience": 10**6}),
 }
 
@@ -82,11 +85,30 @@ class UNet(torch.nn.Module):
         self.encoder = torch.nn.ModuleDict({"backbone": unet.encoder})
         self.decoder, self.head = unet.decoder, unet.segmentation_head
 
-    def forward(self, image, sgo, sgb):
+    def forward(self, image, *priors):
         image = (image - self.mean[:, None, None]) / self.std[:, None, None]
         return self.head(
             self.decoder(self.encoder.backbone(image.contiguous(memory_format=torch.channels_last)))
         ).float()
+
+
+@contextmanager
+def quick_scoring():
+    """Runs on one frozen encoder share the tokens of the test scenes, and nobody reads their reports."""
+
+    def tokens(network, image):
+        if network not in names:
+            names[network] = network.encoder.identity()
+        if (key := (names[network], hashlib.md5(image.cpu().contiguous().numpy()).digest())) not in TOKENS:
+            TOKENS[key] = encode(network, image)
+        return TOKENS[key]
+
+    encode, names = PriorSamDBNet.tokens, {}
+    with (
+        patch.object(PriorSamDBNet, "tokens", tokens),
+        patch.object(Report, "write", lambda report, result, *_: result),
+    ):
+        yield
 
 
 def unet_steps(manifest, stem, seed):
@@ -110,6 +132,7 @@ def unet_steps(manifest, stem, seed):
 
 
 def measure(manifest, stem, name, variant, seed):
+    keep_freed_memory()
     folder = Path(f"{stem}-{name}-{seed}")
     if not (result := folder / "study.json").exists():
         store, settings = variant.store and f"{stem}-{variant.store}.zarr", dict(variant.settings)
@@ -121,7 +144,8 @@ def measure(manifest, stem, name, variant, seed):
             start = time.perf_counter()
             train(manifest, folder, priors=store, seed=seed, **settings)
             seconds = time.perf_counter() - start
-            test = evaluate(folder, manifest, options=MapOptions(priors=store, tta=variant.tta))
+            with quick_scoring():
+                test = evaluate(folder, manifest, priors=store)
         write_bytes(str(result), json.dumps({"miou": test.miou, "bf1": test.bf1, "seconds": seconds}).encode())
     return json.loads(result.read_text())
 
@@ -134,7 +158,7 @@ def main(variants, description):
         "--only", nargs="+", choices=variants, default=list(variants), help="`unet` needs `default` done"
     )
     parser.add_argument("--seeds", type=int, default=3)
-    parser.add_argument("--jobs", type=int, default=2, help="runs at a time, on one thread each")
+    parser.add_argument("--jobs", type=int, default=1, help="runs at a time, which share the cores")
     options = parser.parse_args()
     stems = {path: options.out / (open_manifest(path)[1].name or Path(path).stem) for path in options.manifests}
     for manifest, stem in stems.items():
@@ -142,8 +166,13 @@ def main(variants, description):
             build_priors(manifest, f"{stem}-{store}.zarr", **STORES[store])
     release_sam()
 
-    print("| Data | Variant | mIoU | BF1 |\n|---|---|---|---|")
-    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,)) as pool:
+    print("| Data | Variant | mIoU | BF1 | Seconds of training |\n|---|---|---|---|---|")
+    with ProcessPoolExecutor(
+        options.jobs,
+        multiprocessing.get_context("spawn"),
+        torch.set_num_threads,
+        (max(1, torch.get_num_threads() // options.jobs),),
+    ) as pool:
         for names in ([name for name in options.only if name != "unet"], {"unet"} & set(options.only)):
             rows = {
                 (stem.name, name): [
@@ -155,7 +184,12 @@ def main(variants, description):
             for (data, name), runs in rows.items():
                 columns = 100 * np.array([[run.result()[key] for run in runs] for key in ("miou", "bf1")])
                 cells = [f"{c.mean():.1f}" + (f" ± {c.std(ddof=1):.1f}" if len(c) > 1 else "") for c in columns]
-                print(f"| {data} | {variants[name].title} |", " | ".join(cells), "|", flush=True)
+                print(
+                    f"| {data} | {variants[name].title} |",
+                    " | ".join(cells),
+                    f"| {runs[0].result()['seconds']:.0f} |",
+                    flush=True,
+                )
 
 
 if __name__ == "__main__":

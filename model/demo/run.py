@@ -80,7 +80,7 @@ def run_demo(
         priors=store,
         cache=folder / "staged",
         device=options.device,
-        precision=options.precision,
+        precision="auto" if options.precision == "int8" else options.precision,
         overwrite=overwrite,
         progress=progress,
         **TRAINING,

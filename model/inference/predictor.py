@@ -92,7 +92,8 @@ class Predictor:
 
     def identity(self, scene: MatchedScene, priors: ScenePriors | None) -> object:
         """Everything but the imagery that decides a map. Priors not yet built will have the network's precision."""
-        how, sam = self.options, self.uses_priors and ((priors and priors.precision) or self.precision)
+        how, asked = self.options, self.options.build.precision
+        sam = self.uses_priors and ((priors and priors.precision) or (self.precision if asked == "auto" else asked))
         network = self.weights.identity, self.record.mapping_identity, self.device.type, self.precision
         return network, sam, how.tta, how.overlap, scene.native.imagery.fill, scene.native.extras_identity
 

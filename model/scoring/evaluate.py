@@ -15,7 +15,7 @@ from priorsam.model.scoring.report import Report
 from priorsam.model.scoring.tally import Evaluation, ReadMap, Tally
 from priorsam.pipeline.basics.commands import command
 from priorsam.pipeline.basics.files import absolute, digest
-from priorsam.pipeline.basics.progress import Progress, as_callback, silent, track
+from priorsam.pipeline.basics.progress import Progress, as_callback, log, silent, track
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.labels.points import spoken
 from priorsam.pipeline.manifests.manifest import IGNORE
@@ -25,6 +25,8 @@ from priorsam.pipeline.outputs.stamps import read_stamp
 from priorsam.pipeline.rasters.raster import Raster
 from priorsam.pipeline.scenes.ground import require_unseen
 from priorsam.pipeline.scenes.source import open_manifest
+
+BY_CHANCE = 0.05  # the share of random points that may fall on a clicked pixel
 
 
 @command
@@ -75,15 +77,21 @@ def _require_other_points(
     tally: Tally, scenes: Sequence[MatchedScene], predictor: Predictor, split: str | None
 ) -> None:
     """Reference points may lie on the imagery that was clicked, but a click would only score itself."""
+    shared = []
     for scene, points in zip(scenes, tally.points, strict=True):
-        working = scene.working.imagery.grid.shape
-        clicked = {tuple(click[:2]) for click in predictor.record.clicks.get(scene.key, ())}
-        for name, place in zip(points.names, points.places * working / scene.native.imagery.grid.shape, strict=True):
-            if split != "train" and tuple(place.astype(int).tolist()) in clicked:
-                raise PriorsamError(
-                    f"{predictor.run.folder} was trained on {spoken(name)}. Score on other points: "
-                    "`priorsam sample` draws some."
-                )
+        places = points.places * scene.working.imagery.grid.shape / scene.native.imagery.grid.shape
+        clicked = {click[:2] for click in predictor.record.clicks.get(scene.key, ())}
+        shared += [
+            n for n, pixel in zip(points.names, places.astype(int).tolist(), strict=True) if tuple(pixel) in clicked
+        ]
+    fault = (
+        shared
+        and f"{predictor.run.folder} was trained on {len(shared):,} of these points, such as {spoken(shared[0])}."
+    )
+    if split != "train" and len(shared) > BY_CHANCE * sum(len(points.names) for points in tally.points):
+        raise PriorsamError(f"{fault} Score on other points: `priorsam sample` draws some.")
+    if shared:
+        log.warning("%s", fault)
 
 
 def _maps(predictor: Predictor, scenes: Sequence[MatchedScene], progress: Progress) -> Iterator[ReadMap]:

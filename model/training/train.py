@@ -84,7 +84,8 @@ def train(
     with join_team(choose_device(flags.get("device", "auto"))) as team, stopping_if_dead():
         source, contents = open_manifest(manifest, root)
         progress = as_callback(progress) if team.leads else silent
-        precision = flags.get("precision", "auto")
+        if (precision := flags.get("precision", "auto")) == "int8":
+            raise PriorsamError("--precision int8 is for SAM. Train in auto, bf16 or fp32.")
         request = Request(
             source, contents, folder, existing, chosen, priors, start, staging_folder(cache), precision, progress
         )

@@ -49,7 +49,9 @@ def choose_precision(name: str, device: torch.device) -> str:
     """`auto` is a 16-bit type only where the hardware has it: emulation is several times slower than fp32."""
     if name == "fp16" and device.type == "cpu":
         raise PriorsamError("--precision fp16 is for a GPU. On a CPU, use auto, bf16 or fp32.")
-    if name != "auto":
+    if name == "int8" and (device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64")):
+        raise PriorsamError("--precision int8 is for an x86 CPU. Here, use auto.")
+    if name not in ("auto", "int8"):  # int8 is for SAM's encoder alone, and the rest is then as in auto
         return name
     if device.type == "cuda":
         major = torch.cuda.get_device_capability(device)[0]

@@ -43,7 +43,10 @@ class LegendOutput(TextOutput):
         except ElementTree.ParseError:
             return digest([contents] if contents.strip() else [])
         cached = {
-            e for path in (".//Histograms", ".//Metadata[@domain]") for top in root.iterfind(path) for e in top.iter()
+            e
+            for path in (".//Histograms", ".//Metadata[@domain]", ".//Description[.='class']")
+            for top in root.iterfind(path)
+            for e in top.iter()
         }
         return digest(
             text

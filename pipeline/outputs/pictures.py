@@ -81,7 +81,7 @@ def map_picture(path: Path) -> Picture:
     """A whole map in its own colours, read from its overviews."""
     with open_dataset(str(path)) as file:
         shape = [max(1, side * min(VIEW, max(file.shape)) // max(file.shape)) for side in file.shape]
-        image = Image.fromarray(file.read(1, out_shape=shape))
+        image = Image.fromarray(file.read(1, out_shape=tuple(shape)))
         image.putpalette([level for _, colour in sorted(file.colormap(1).items()) for level in colour], "RGBA")
     image.save(contents := io.BytesIO(), "PNG")
     return Picture(contents.getvalue())

@@ -90,10 +90,11 @@ def _load(checkpoint: str | None, where: str, how: str, compiled: bool, model: s
     from priorsam.pipeline.sam.generator import MaskGenerator
 
     device = choose_device(where)
-    precision = choose_precision(how, device)
+    dtype = DTYPES[precision := choose_precision(how, device)]
+    precision = how if how == "int8" else precision
     log.info("SAM %s runs on %s%s.", model, describe_device(device, precision), ", compiled" * compiled)
     path = Path(checkpoint) if checkpoint else None
-    return MaskGenerator.load(model, device, DTYPES[precision], path, compiled), precision
+    return MaskGenerator.load(model, device, dtype, path, compiled, how == "int8"), precision
 
 
 def release_sam() -> None:

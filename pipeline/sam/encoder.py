@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from priorsam.pipeline.basics.devices import choose_precision
 from priorsam.pipeline.sam.fusing import Fuse, plain
+from priorsam.pipeline.sam.int8 import Int8Linear
 
 # A CPU adds runs shorter than this one element at a time. A product with zeros and ones is six times as fast.
 VECTOR = 32
@@ -34,7 +35,13 @@ class Encoder:
     """
 
     def __init__(
-        self, vit: ImageEncoderViT, device: torch.device, dtype: torch.dtype, budget: int, fuse: Fuse = plain
+        self,
+        vit: ImageEncoderViT,
+        device: torch.device,
+        dtype: torch.dtype,
+        budget: int,
+        fuse: Fuse = plain,
+        int8: bool = False,
     ) -> None:
         self.vit, self.dtype, self.budget = vit, dtype, budget
         self.fuse = fuse if device.type == "cuda" else plain  # a CPU spends its time in the products
@@ -44,7 +51,7 @@ class Encoder:
         self.attention = _plain_attention if unfused else F.scaled_dot_product_attention
         for name in [name for name, module in vit.blocks.named_modules() if isinstance(module, nn.Linear)]:
             linear = vit.blocks.get_submodule(name).to(dtype)  # one at a time, so that each is freed as it is replaced
-            vit.blocks.set_submodule(name, OneDnnLinear(linear) if onednn else linear)
+            vit.blocks.set_submodule(name, Int8Linear(linear) if int8 else OneDnnLinear(linear) if onednn else linear)
 
     def __call__(self, image: Tensor) -> Tensor:
         """(1, 3, 1024, 1024) normalised pixels to a (1, 256, 64, 64) embedding."""

@@ -1,5 +1,6 @@
 """Running the engine's hot functions as compiled kernels, or as they are."""
 
+import warnings
 from collections.abc import Callable
 from functools import cache
 from typing import Any, Protocol
@@ -50,7 +51,8 @@ def _compiled(function: Callable) -> Any:
         for argument in arguments:
             if isinstance(argument, Tensor) and argument.is_cuda and argument.dtype == torch.int64:
                 torch._dynamo.maybe_mark_dynamic(argument, 0)  # lists of indices differ in length from tile to tile
-        return compiled(*arguments)
+        with warnings.catch_warnings(action="ignore", category=UserWarning):  # inductor's advice on its settings
+            return compiled(*arguments)
 
     return call
 

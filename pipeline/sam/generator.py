@@ -47,9 +47,11 @@ class Masks:
 
 
 class MaskGenerator:
-    def __init__(self, sam: Sam, device: torch.device, dtype: torch.dtype, fuse: Fuse = plain) -> None:
+    def __init__(
+        self, sam: Sam, device: torch.device, dtype: torch.dtype, fuse: Fuse = plain, int8: bool = False
+    ) -> None:
         """Takes over `sam`, whose encoder it rebuilds for `dtype`."""
-        self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type], fuse)
+        self.encoder = Encoder(sam.image_encoder, device, dtype, ENCODER_BUDGET[device.type], fuse, int8)
         self.sam, self.device, self.dtype, self.fuse = sam.to(device), device, dtype, fuse
         self.batches = BATCHES[device.type]
         self._encode: Callable[[Tensor], Tensor] = self.encoder
@@ -65,8 +67,9 @@ class MaskGenerator:
         dtype: torch.dtype,
         checkpoint: Path | None = None,
         compiled: bool = False,
+        int8: bool = False,
     ) -> Self:
-        return cls(load_sam(model, checkpoint, dtype), device, dtype, fuser(device) if compiled else plain)
+        return cls(load_sam(model, checkpoint, dtype), device, dtype, fuser(device) if compiled else plain, int8)
 
     def generate(self, framed: Tensor, shape: tuple[int, int], filters: MaskFilters) -> Masks:
         """Masks of a tile of `shape`, from its `to_frame` pixels. Batches are sized afresh for each tile."""

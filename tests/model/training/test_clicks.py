@@ -158,7 +158,7 @@ def test_each_reference_point_counts_once_and_clicks_do_not_score_themselves(sit
     priorsam.draft_manifest("images", "reference.geojson", "reference.toml")
     result = priorsam.evaluate("run", "reference.toml", options=trained.options())
     assert np.sum(result.confusion, axis=1).tolist() == [9, 8, 8] and result.bf1 is None
-    with pytest.raises(priorsam.PriorsamError, match=r"was trained on clicks\.geojson feature 0"):
+    with pytest.raises(priorsam.PriorsamError, match=r"was trained on 75 of these points"):
         priorsam.evaluate("run", "site.toml", options=trained.options())
 
 

@@ -1,6 +1,7 @@
 """The tuned engine against segment-anything's own modules."""
 
 import copy
+import platform
 from collections import Counter
 from dataclasses import astuple
 from functools import partial
@@ -28,7 +29,7 @@ from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
 from priorsam.pipeline.sam.decoder import Batches, GridDecoder
-from priorsam.pipeline.sam.encoder import Encoder
+from priorsam.pipeline.sam.encoder import Encoder, _folded_attention
 from priorsam.pipeline.sam.generator import BATCHES, MaskFilters, MaskGenerator, _geometry, _shape_in_frame, to_frame
 from priorsam.pipeline.sam.masks import TileResize
 from priorsam.pipeline.sam.releases import RELEASES
@@ -69,6 +70,38 @@ def test_bf16_finds_nearly_the_same_objects(device, stock_result):
         pytest.skip("needs native bf16")
     ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.bfloat16), TILE, SPARSE)
     assert object_agreement(ours, stock_result) > 0.75
+
+
+def test_int8_and_fp16_stay_near_float32(generator, embedding):
+    if platform.machine() == "x86_64":
+        rounded = MaskGenerator.load("vit_b", CPU, torch.float32, int8=True).embed(to_frame(TILE))
+        assert 1e-4 < (rounded - embedding).norm() / embedding.norm() < 0.1
+    points = torch.rand(3, 2, generator=torch.Generator().manual_seed(0)) * 880
+    with torch.inference_mode():  # twice as loud an embedding leaves room for other imagery
+        exact, half = (
+            torch.cat(
+                [
+                    logits.float()
+                    for logits, _ in GridDecoder(generator.sam, 2 * embedding, dtype, Batches(3, 3))(points, 0)
+                ]
+            )
+            for dtype in (torch.float32, torch.float16)
+        )
+    assert (half - exact).abs().mean() < 0.03
+
+
+@pytest.mark.parametrize("device", DEVICES[1:2])
+def test_compiled_kernels_give_the_stock_generators_objects(device, stock_result):
+    generator = MaskGenerator.load("vit_b", torch.device(device), torch.float16, compiled=True)
+    assert object_agreement(paint_objects(generator, TILE, SPARSE), stock_result) > 0.9
+
+
+def test_attention_with_its_bias_folded_in_equals_the_plain_one():
+    q, k, v = torch.randn(3, 2, 6, 6, 8, generator=torch.Generator().manual_seed(0))
+    rows, columns = torch.randn(2, 2, 36, 6, generator=torch.Generator().manual_seed(1))
+    bias = (rows[..., None] + columns[:, :, None]).flatten(2)
+    expected = F.scaled_dot_product_attention(*(part.flatten(1, 2) for part in (q, k, v)), bias)
+    torch.testing.assert_close(_folded_attention(q, k, v, rows, columns)[0], expected)
 
 
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.bfloat16, 0.15)])
