@@ -72,7 +72,8 @@ def measure(name, folder):
     clear(folder, [*outputs.split(), "cache"])
     seconds, memory, _ = run([*CLI, *name.split(), *words.split()], folder)
     clear(folder, [*outputs.split(), "cache"])
-    code = f"from time import perf_counter as now; from priorsam import {call.partition('(')[0]}; t = now(); {call}; print(now() - t)"
+    code = f"import time, priorsam; priorsam.{call.partition('(')[0]}; t = time.time(); priorsam.{call}\n"
+    code += "print(time.time() - t)"
     _, call_memory, call_seconds = run([sys.executable, "-c", code], folder)
     return [f"{seconds:.2f} s, {memory:,} MiB", f"{float(call_seconds):.2f} s, {call_memory:,} MiB"]
 

@@ -88,9 +88,8 @@ def squares(run, manifest, land):
             )
             ours = features_on(str(layer), None, scene.imagery).shapes
         a, b = shapely.union_all(ours), shapely.union_all(truth)
-        print(
-            f"{name}: IoU {(a & b).area / (a | b).area:.3f}, {shapely.count_coordinates(ours) / len(ours):.1f} vertices a polygon"
-        )
+        vertices = shapely.count_coordinates(ours) / len(ours)
+        print(f"{name}: IoU {(a & b).area / (a | b).area:.3f}, {vertices:.1f} vertices a polygon")
 
 
 if __name__ == "__main__":

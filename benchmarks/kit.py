@@ -1,9 +1,10 @@
 """What the benchmarks need of SAM on a host with no network, in 16 MB and 2 MB more for each image.
 
     python benchmarks/kit.py IMAGE... --out KIT [--model vit_h] [--tile 512]
+    python benchmarks/kit.py KIT/IMAGE.jpg --out sam.pth [--model vit_h]
 
 A kit holds the real prompt encoder and mask decoder, and the real embedding of each image's top left tile. From those,
-`stand_in` makes a whole SAM. Its image encoder has random weights of the true shapes and does all its work, but the
+the second command makes a whole SAM. Its encoder has random weights of the true shapes and does all its work, but the
 embedding is hidden in its position table, so loud that it is what comes out. So every program decodes real masks.
 """
 
@@ -37,10 +38,10 @@ def pack(images, kit, model, tile):
         save_file({"embedding": embedding}, kit / f"{path.stem}.safetensors")
 
 
-def stand_in(image, model, device="cpu"):
+def stand_in(image, model):
     """SAM's weights, which give any input the masks of `image`, one of a kit's JPEGs."""
     torch.manual_seed(0)
-    with torch.device(device):
+    with choose_device():
         weights = sam_model_registry[model]().state_dict()
     weights |= load_file(image.with_name("decoder.safetensors"))
     embedding = load_file(image.with_suffix(".safetensors"))["embedding"].permute(0, 2, 3, 1).float()
@@ -61,4 +62,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="vit_h")
     parser.add_argument("--tile", type=int, default=512)
     options = parser.parse_args()
-    pack(options.images, options.out, options.model, options.tile)
+    if options.out.suffix == ".pth":
+        torch.save(stand_in(options.images[0], options.model), options.out)
+    else:
+        pack(options.images, options.out, options.model, options.tile)

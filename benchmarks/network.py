@@ -8,6 +8,7 @@ import statistics
 import time
 
 from priorsam.model.network.dbnet import PriorSamDBNet
+from priorsam.model.network.encoder import SWIN_S
 from priorsam.model.run import Run
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training.data import load_data
@@ -24,8 +25,8 @@ SETTINGS = {"recipe": "full", "object_loss": 1.0, "boundary_loss": 0.1, "steps":
 class Timed:
     """The real trainer on real crops. The adapter's cost depends on how varied the priors are."""
 
-    def __init__(self, manifest, store, fusion, team, precision):
-        settings = TrainSettings(fusion=fusion, **SETTINGS)
+    def __init__(self, manifest, store, fusion, team, precision, **changes):
+        settings = TrainSettings(fusion=fusion, **SETTINGS | changes)
         data = load_data(manifest, store, settings)
         run = Run("unused", new_record(settings, data.classes, data.imagery, (), None, priors=data.priors, data={}))
         self.trainer = Trainer(run, PriorSamDBNet(run.record.architecture), data, team, precision, compiled=False)
@@ -53,13 +54,16 @@ def main():
     parser.add_argument("store")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--backbone", default=SWIN_S)
+    parser.add_argument("--batch-size", type=int, default=8)
     options = parser.parse_args()
 
     keep_freed_memory()
     with join_team(choose_device(options.device)) as team:
         precision = choose_precision("auto", team.device)
         print(f"{describe_device(team.device, precision)}, the full recipe's network and batch")
-        pair = [Timed(options.manifest, options.store, kind, team, precision) for kind in ("none", "acmf")]
+        changes = {"backbone": options.backbone, "batch_size": options.batch_size}
+        pair = [Timed(options.manifest, options.store, kind, team, precision, **changes) for kind in ("none", "acmf")]
         rounds = [[timed.round() for timed in pair] for _ in range(options.rounds + 1)][1:]
     for name, part in (("step", 0), ("forward", 2)):
         plain, fused = (statistics.median(times[side][part] for times in rounds) for side in (0, 1))

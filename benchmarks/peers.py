@@ -12,12 +12,17 @@ from segment_anything import SamAutomaticMaskGenerator
 from stock import paint, stock_objects
 
 from priorsam.pipeline.basics.devices import choose_precision
-from priorsam.pipeline.sam.releases import RELEASES
-from priorsam.pipeline.sam.weights import load_sam
+from priorsam.pipeline.sam.weights import load_sam, stock_name
+
+POINTS_PER_BATCH = {"cpu": 64, "mps": 64, "cuda": 256}
 
 
-def stock(settings, device):
-    return partial(stock_objects, load_sam(settings.model).to(device), settings=settings)
+def stock(settings, device, checkpoint):
+    return partial(stock_objects, load_sam(settings.model, checkpoint).to(device), settings=settings)
+
+
+def tuned(generator_class, device):
+    return partial(generator_class, points_per_batch=POINTS_PER_BATCH[device.type])
 
 
 class AutocastGenerator(SamAutomaticMaskGenerator):
@@ -27,21 +32,32 @@ class AutocastGenerator(SamAutomaticMaskGenerator):
         self.predictor.predict_torch = lambda *given, **named: [part.float() for part in predict(*given, **named)]
 
 
-def autocast(settings, device):
+def autocast(settings, device, checkpoint):
     return torch.autocast(device.type, torch.bfloat16)(
-        partial(stock(settings, device), generator_class=AutocastGenerator)
+        partial(stock(settings, device, checkpoint), generator_class=tuned(AutocastGenerator, device))
     )
 
 
-def transformers(settings, device):
-    from transformers import pipeline
+def transformers(settings, device, checkpoint):
+    from transformers import SamConfig, SamImageProcessor, SamModel, pipeline
 
-    release = RELEASES[settings.model]
-    generate = pipeline("mask-generation", release.repository, revision=release.revision, device=device)
+    sam = load_sam(settings.model, checkpoint)
+    blocks, weights = sam.image_encoder.blocks, sam.state_dict()
+    shape = {
+        "hidden_size": blocks[0].norm1.normalized_shape[0],
+        "num_hidden_layers": len(blocks),
+        "num_attention_heads": blocks[0].attn.num_heads,
+        "global_attn_indexes": [i for i, block in enumerate(blocks) if not block.window_size],
+    }
+    with device:
+        model = SamModel(SamConfig(vision_config=shape))
+    model.load_state_dict({name: weights[stock_name(name)] for name in model.state_dict()})
+    generate = pipeline("mask-generation", model.eval(), image_processor=SamImageProcessor(), device=device)
 
     def objects(tile):
         found = generate(
             Image.fromarray(tile),
+            points_per_batch=POINTS_PER_BATCH[device.type],
             points_per_crop=settings.points_per_side,
             pred_iou_thresh=settings.predicted_iou,
             stability_score_thresh=settings.stability,
@@ -52,13 +68,15 @@ def transformers(settings, device):
     return objects
 
 
-def fast(settings, device):
+def fast(settings, device, checkpoint):
     import segment_anything_fast as package
 
     with tempfile.TemporaryDirectory() as folder:
-        torch.save(load_sam(settings.model).state_dict(), path := Path(folder, "sam.pth"))
+        torch.save(load_sam(settings.model, checkpoint).state_dict(), path := Path(folder, "sam.pth"))
         sam = package.sam_model_fast_registry[settings.model](checkpoint=path).to(device)
-    return partial(stock_objects, sam, settings=settings, generator_class=package.SamAutomaticMaskGenerator)
+    return partial(
+        stock_objects, sam, settings=settings, generator_class=tuned(package.SamAutomaticMaskGenerator, device)
+    )
 
 
 def peers(device):

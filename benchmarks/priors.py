@@ -1,6 +1,6 @@
 """Time tiles through priorsam and through the stock generator, and compare their masks.
 
-    python benchmarks/priors.py IMAGE... [--model vit_h vit_b] [--peers] [--device auto] [--precision bf16 fp32]
+    python benchmarks/priors.py IMAGE... [--model vit_h vit_b] [--peers] [--precision bf16 fp32] [--compile]
 
 A shared machine's speed drifts. So priorsam runs just before and just after each rival, and a ratio is to their mean.
 """
@@ -37,25 +37,26 @@ def matrix_rate(device, precision):
     return 2 * side**3 / min(timings)
 
 
-def ours(settings, device, precision):
-    return partial(paint_objects, MaskGenerator.load(settings.model, device, DTYPES[precision]), settings=settings)
+def ours(settings, device, precision, options):
+    generator = MaskGenerator.load(settings.model, device, DTYPES[precision], options.checkpoint, options.compile)
+    return partial(paint_objects, generator, settings=settings)
 
 
 def timed(objects, tile, device):
     """Every side ends by copying its result to the host, so no device work is left out."""
     times = []
-    for _ in range(1 if device.type == "cpu" else 7):  # a GPU's first calls load or compile kernels
+    for _ in range(1 if device.type == "cpu" else 9):  # a GPU's first calls load or compile kernels
         start = time.perf_counter()
         ids = objects(tile)
         times.append(time.perf_counter() - start)
     return ids, statistics.median(times)
 
 
-def race(label, tile, sides, rivals, settings, device):
+def race(label, tile, sides, rivals, settings, device, checkpoint):
     """Stock meets each of our precisions, and the other rivals meet the first."""
     before = {precision: timed(objects, tile, device)[1] for precision, objects in reversed(sides.items())}
     for name, load in rivals.items():
-        their_ids, their_time = timed(load(settings, device), tile, device)
+        their_ids, their_time = timed(load(settings, device, checkpoint), tile, device)
         print(f"{label}, {name}: {their_time:.3f} s, {their_ids.max()} objects")
         for precision in list(sides)[: None if load is stock else 1]:
             ids, after = timed(sides[precision], tile, device)
@@ -76,6 +77,9 @@ def main():
     parser.add_argument("--peers", action="store_true", help="also time the peers. Needs the `bench` extra")
     parser.add_argument("--device", default="auto")
     parser.add_argument("--precision", nargs="+", default=["auto"])
+    parser.add_argument("--compile", action="store_true")
+    parser.add_argument("--checkpoint", type=Path)
+    parser.add_argument("--points-per-side", type=int, default=32)
     options = parser.parse_args()
 
     keep_freed_memory()
@@ -84,11 +88,11 @@ def main():
     rivals = {"stock": stock} | (peers(device) if options.peers else {})
     print(f"{describe_device(device, ', '.join(precisions))}, {torch.get_num_threads()} threads")
     for model in options.model:
-        settings = PriorSettings(preset="paper", model=model)
-        sides = {precision: ours(settings, device, precision) for precision in precisions}
+        settings = PriorSettings(preset="paper", model=model, points_per_side=options.points_per_side)
+        sides = {precision: ours(settings, device, precision, options) for precision in precisions}
         for path in options.images:
             tile = np.array(Image.open(path).convert("RGB"))[: settings.tile, : settings.tile]
-            race(f"{model}, {path.name}", tile, sides, rivals, settings, device)
+            race(f"{model}, {path.name}", tile, sides, rivals, settings, device, options.checkpoint)
 
 
 if __name__ == "__main__":

@@ -72,7 +72,7 @@ def tiles(folder):
 
 
 def maps(folder, image, megapixels, old_megapixels):
-    """The old release's SAM may be given less imagery. Its time for the rest is then that of the tiles that it built."""
+    """The old release's SAM may be given less imagery. Its time is then scaled up from the tiles that it built."""
 
     def command(side, *words):
         return run(folder, side, "-m", "priorsam.cli", *words)[0]
@@ -94,14 +94,10 @@ def maps(folder, image, megapixels, old_megapixels):
     # With no priors the old network does the same work on a blank layer, which is no slower.
     stored = command("old", "predict", "run-old", "whole.tif", "--out", "old-2.tif", "--no-priors")
     fresh = stored + (seconds["old"][0] - seconds["old"][1]) * megapixels / old_megapixels
-    print(
-        f"old: {fresh:.0f} s with SAM, from {seconds['old'][0]:.0f} s on {old_megapixels} megapixels. {stored:.1f} s without"
-    )
+    print(f"old: {fresh:.0f} s with SAM, from {seconds['old'][0]:.0f} s on {old_megapixels} MP. {stored:.1f} s without")
     for name in ("new", "vit_b"):
-        ours = seconds[name]
-        print(
-            f"{name}: {ours[0]:.1f} s with SAM, {fresh / ours[0]:.1f}x. {ours[1]:.1f} s with stored priors, {stored / ours[1]:.1f}x"
-        )
+        first, again = seconds[name]
+        print(f"{name}: {first:.1f} s, {fresh / first:.1f}x. With stored priors {again:.1f} s, {stored / again:.1f}x")
 
 
 def main():

@@ -21,12 +21,12 @@ STATES = 4
 class Adapter(nn.Module):
     """Adapter and projection, with outputs at `strides`."""
 
-    def __init__(self, strides: Sequence[int]) -> None:
+    def __init__(self, strides: Sequence[int], channels: int) -> None:
         super().__init__()
         self.strides = strides
-        self.embed = nn.Conv2d(2, CHANNELS, 1)
-        self.mix = nn.Conv2d(CHANNELS, CHANNELS, 3, padding=1)
-        self.project = nn.Conv2d(CHANNELS, CHANNELS, 1)
+        self.embed = nn.Conv2d(2, channels, 1)
+        self.mix = nn.Conv2d(channels, channels, 3, padding=1)
+        self.project = nn.Conv2d(channels, channels, 1)
 
     def forward(self, in_object: Tensor, on_boundary: Tensor) -> list[Tensor]:
         """From two (batch, height, width) boolean planes."""
@@ -71,11 +71,12 @@ class Adapter(nn.Module):
 
 
 class PriorBranch(nn.Module):
-    """SP1 to SP4, from one shared adapter or, as in the paper's ablation, from one for each scale."""
+    """A map for each stride, from one shared adapter or, as in the paper's ablation, from one for each scale."""
 
-    def __init__(self, strides: Sequence[int], shared: bool) -> None:
+    def __init__(self, strides: Sequence[int], shared: bool, channels: int = CHANNELS) -> None:
         super().__init__()
-        self.adapters = nn.ModuleList([Adapter(strides)] if shared else [Adapter([stride]) for stride in strides])
+        groups = [strides] if shared else [[stride] for stride in strides]
+        self.adapters = nn.ModuleList(Adapter(group, channels) for group in groups)
 
     def forward(self, sgo: Tensor, sgb: Tensor) -> list[Tensor]:
         return [level for adapter in self.adapters for level in adapter(sgo > 0, sgb > 0)]

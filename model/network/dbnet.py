@@ -1,17 +1,21 @@
-"""PriorSAM-DBNet: an image branch and a prior branch, fused at four scales."""
+"""PriorSAM-DBNet: an image branch and a prior branch, fused at each of the encoder's scales."""
 
 from dataclasses import dataclass
 from typing import Literal
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from priorsam.flags import FusionKind
 from priorsam.model.network.acmf import Fusion
 from priorsam.model.network.adapter import CHANNELS, PriorBranch
-from priorsam.model.network.decoder import Decoder, LinearDecoder
+from priorsam.model.network.decoder import Decoder, LightDecoder, LinearDecoder
 from priorsam.model.network.encoder import STRIDES, SWIN_S, SWIN_WINDOW, Encoder
-from priorsam.model.network.vit import VitEncoder, is_plain_vit
+from priorsam.model.network.objects import enlarge_to_edges
+from priorsam.model.network.vit import TOKEN_STRIDE, VitEncoder, is_plain_vit
+
+LIGHT_PRIORS = 16  # channels of the prior branch beside a plain ViT
 
 
 @dataclass(frozen=True)
@@ -45,20 +49,21 @@ class PriorSamDBNet(nn.Module):
             if is_plain_vit(a.backbone)
             else Encoder(a.backbone, a.bands, a.size, a.swin_window, pretrained)
         )
-        tokens = self.encoder.channels[2] if isinstance(self.encoder, VitEncoder) else 0
+        tokens = self.encoder.width if isinstance(self.encoder, VitEncoder) else 0
         self.priors: PriorBranch | None = None
         if a.linear:
-            self.decoder: Decoder | LinearDecoder = LinearDecoder(tokens, a.bands, a.classes)
+            self.decoder: nn.Module = LinearDecoder(tokens, a.bands, a.classes)
             return
-        self.fusions = nn.ModuleList(
-            Fusion(a.fusion, channels, CHANNELS, a.width) for channels in self.encoder.channels
-        )
+        strides, prior_channels = ((4, TOKEN_STRIDE), LIGHT_PRIORS) if tokens else (STRIDES, CHANNELS)
+        self.fusions = nn.ModuleList(Fusion(a.fusion, each, prior_channels, a.width) for each in self.encoder.channels)
         uses_priors = a.fusion != "none"
-        self.decoder = Decoder(
-            a.width, a.classes, uses_priors and a.object_pooling, uses_priors and a.object_edges, tokens
+        self.object_edges, shape = (
+            uses_priors and a.object_edges,
+            (a.width, a.classes, uses_priors and a.object_pooling),
         )
+        self.decoder = LightDecoder(*shape, tokens) if tokens else Decoder(*shape)
         # Made last, so that a seed gives every variant the same image branch and decoder.
-        self.priors = PriorBranch(STRIDES, shared=a.ssp == "shared") if uses_priors else None
+        self.priors = PriorBranch(strides, a.ssp == "shared", prior_channels) if uses_priors else None
 
     def forward(
         self, image: Tensor, sgo: Tensor | None = None, sgb: Tensor | None = None, tokens: Tensor | None = None
@@ -76,9 +81,11 @@ class PriorSamDBNet(nn.Module):
         else:
             maps = self.encoder(normalised, self.tokens(image) if tokens is None else tokens)
         priors = [None] * len(maps) if self.priors is None else self.priors(sgo, sgb)
-        return self.decoder(
-            [fuse(st, sp) for fuse, st, sp in zip(self.fusions, maps, priors, strict=True)], sgo, maps[2]
-        )
+        fused = [fuse(st, sp) for fuse, st, sp in zip(self.fusions, maps, priors, strict=True)]
+        logits = self.decoder(fused, sgo, maps[-1])
+        if self.object_edges and sgo is not None and not self.training:
+            return enlarge_to_edges(logits, sgo)
+        return F.interpolate(logits, scale_factor=4, mode="bilinear")
 
     def normalised(self, image: Tensor) -> Tensor:
         scaled = (image - self.mean[:, None, None]) / self.std[:, None, None]

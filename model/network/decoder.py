@@ -1,11 +1,11 @@
-"""The decoder of the paper's section 3.4: from the coarsest fused map up, gated in space and by channel."""
+"""From fused maps to logits: the paper's decoder, a light one for a plain ViT, and a linear one for clicks."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from priorsam.model.network.acmf import GatePlane
-from priorsam.model.network.objects import ObjectPooling, enlarge_to_edges
+from priorsam.model.network.objects import ObjectPooling
 
 
 def _convolution(width: int, dilation: int = 1) -> nn.Module:
@@ -39,27 +39,39 @@ class Gates(nn.Module):
 
 
 class Decoder(nn.Module):
-    def __init__(self, width: int, classes: int, object_pooling: bool, object_edges: bool, tokens: int = 0) -> None:
+    """The paper's section 3.4: from the coarsest fused map up, gated in space and by channel."""
+
+    def __init__(self, width: int, classes: int, object_pooling: bool) -> None:
         super().__init__()
         self.levels = nn.ModuleList([Level(width, (6, 12)), Level(width, (2,)), Level(width, (2,))])
         self.gates = Gates(width)
         self.head = nn.Conv2d(width, classes, 3, padding=1)
         self.pooling = ObjectPooling(width) if object_pooling else None
-        self.object_edges = object_edges
-        # A linear classifier on a ViT's tokens is right from the first steps, and the rest learns what it misses.
-        self.direct = nn.Conv2d(tokens, classes, 1) if tokens else None
 
-    def forward(self, fused: list[Tensor], sgo: Tensor | None, tokens: Tensor | None = None) -> Tensor:
-        """Fused maps, finest first, to logits at four times the finest."""
+    def forward(self, fused: list[Tensor], sgo: Tensor | None, _: Tensor) -> Tensor:
+        """Fused maps, finest first, to logits at stride 4."""
         x = fused[-1]
         for level, finer in zip(self.levels, reversed(fused[:-1]), strict=True):
             x = level(x, finer, self.gates)
+        return self.head(self.pooling(x, sgo) if self.pooling else x).float()
+
+
+class LightDecoder(nn.Module):
+    """A ViT's tokens have seen the whole window, so the paper's context layers would only fit noise."""
+
+    def __init__(self, width: int, classes: int, object_pooling: bool, tokens: int) -> None:
+        super().__init__()
+        self.refine = nn.Sequential(_convolution(width), _convolution(width))
+        self.head = nn.Conv2d(width, classes, 1)
+        # A linear classifier on the tokens is right from the first steps, and the rest learns what it misses.
+        self.direct = nn.Conv2d(tokens, classes, 1)
+        self.pooling = ObjectPooling(width) if object_pooling else None
+
+    def forward(self, fused: list[Tensor], sgo: Tensor | None, tokens: Tensor) -> Tensor:
+        fine, coarse = fused
+        x = self.refine(fine + F.interpolate(coarse, scale_factor=4, mode="bilinear"))
         logits = self.head(self.pooling(x, sgo) if self.pooling else x).float()
-        if self.direct:
-            logits = logits + F.interpolate(self.direct(tokens).float(), scale_factor=4, mode="bilinear")
-        if self.object_edges and sgo is not None and not self.training:
-            return enlarge_to_edges(logits, sgo)
-        return F.interpolate(logits, scale_factor=4, mode="bilinear")
+        return logits + F.interpolate(self.direct(tokens).float(), scale_factor=4, mode="bilinear")
 
 
 class LinearDecoder(nn.Module):

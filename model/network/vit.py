@@ -1,4 +1,4 @@
-"""A plain ViT as the encoder. Its tokens give the two coarse maps, and a light detail branch the two fine ones."""
+"""A plain ViT as the encoder. Its tokens give a coarse map, and a light detail branch a fine one."""
 
 import hashlib
 import math
@@ -55,12 +55,11 @@ class VitEncoder(nn.Module):
 
         width: int = len(self.blocks) * probe.embed_dim
         self.standardise = nn.Sequential(nn.BatchNorm2d(width, affine=False), nn.Dropout2d(0.2))
-        self.channels = [DETAIL, DETAIL, width, width]
+        self.width, self.channels = width, [DETAIL, width]
         if detail:
             self.fine = nn.Sequential(
                 _block(bands, DETAIL // 2, 2), _block(DETAIL // 2, DETAIL, 2), _block(DETAIL, DETAIL, 1)
             )
-            self.medium = _block(DETAIL, DETAIL, 2)
 
     def set_range(self, black: Tensor, white: Tensor) -> None:
         """The values, in the file's units, that the ViT is to see as 0 and 1."""
@@ -89,4 +88,4 @@ class VitEncoder(nn.Module):
 
     def forward(self, normalised: Tensor, tokens: Tensor) -> list[Tensor]:
         tokens = self.standardise(tokens.to(normalised.dtype, memory_format=torch.channels_last))
-        return [fine := self.fine(normalised), self.medium(fine), tokens, F.avg_pool2d(tokens, 2)]
+        return [self.fine(normalised), tokens]

@@ -37,7 +37,7 @@ def with_features(
         tiling, written = Tiling((cells[0] * side, cells[1] * side), side), np.zeros(cells, bool)
         arrays.append(
             ChunkedArray(
-                str(staged.folder.with_name(f"{key}.tokens")), tiling, np.float16(0), (encoder.channels[2],), written
+                str(staged.folder.with_name(f"{key}.tokens")), tiling, np.float16(0), (encoder.width,), written
             )
         )
     for cell in (*data.training.cells, *data.validation.cells):
@@ -48,7 +48,7 @@ def with_features(
         [(i, *tile) for i, a in enumerate(arrays) for tile in positions(_written(a))],
     )
     missing = [place for place in needed if not Path(arrays[place[0]].chunk(*place[1:])).exists()]
-    each = 2 * encoder.channels[2] * side**2
+    each = 2 * encoder.width * side**2
     if not has_room(cache, len(needed) * each, len(missing) * each):
         return data
     if missing:

@@ -101,8 +101,12 @@ def _read(path: Path, dtype: torch.dtype) -> dict[str, Tensor]:
         }
     except (AttributeError, OSError, RuntimeError, SafetensorError, pickle.UnpicklingError) as error:
         raise PriorsamError(f"Cannot read {path} as weights. Give a whole .safetensors or .pth file.") from error
-    if not any(name.startswith("vision_encoder.") for name in tensors):
-        return tensors
-    for pattern, replacement in _RENAMES:
-        tensors = {re.sub(pattern, replacement, name): tensor for name, tensor in tensors.items()}
+    if any(name.startswith("vision_encoder.") for name in tensors):
+        return {stock_name(name): tensor for name, tensor in tensors.items()}
     return tensors
+
+
+def stock_name(name: str) -> str:
+    for pattern, replacement in _RENAMES:
+        name = re.sub(pattern, replacement, name)
+    return name

@@ -72,7 +72,7 @@ def train_round(request: Request, device: torch.device) -> ClickReport:
         encoder = network.encoder
         assert isinstance(encoder, VitEncoder)
         request.cache.mkdir(parents=True, exist_ok=True)
-        tokens = TokenRecord(prefix=(request.cache / encoder.identity()).as_posix(), channels=encoder.channels[2])
+        tokens = TokenRecord(prefix=(request.cache / encoder.identity()).as_posix(), channels=encoder.width)
         record = record.model_copy(update={"tokens": tokens})
         if before and before.fit and _is_whole(before, request) and _inputs(before) == _inputs(record):
             log.info("The labels are those of round %d, so the run stays as it is.", before.fit.round)

@@ -39,7 +39,7 @@ def assert_same_with_gradients(module, ours, plain):
 @pytest.mark.parametrize("strides", [STRIDES, (16,)])
 @pytest.mark.parametrize("form", ["patterns", "convolution"])
 def test_folded_adapter_equals_the_papers(form, strides):
-    adapter = Adapter(strides).double()
+    adapter = Adapter(strides, 256).double()
     adapter._pool_patterns = getattr(adapter, f"_pool_{form}")
     in_object, on_boundary = torch.rand(2, 2, 32, 64) > 0.6
     full = adapter.project(

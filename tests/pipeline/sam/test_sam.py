@@ -1,10 +1,12 @@
 """The tuned engine against segment-anything's own modules."""
 
 import copy
+import os
 import platform
 from collections import Counter
 from dataclasses import astuple
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -37,6 +39,7 @@ from priorsam.pipeline.sam.weights import load_sam, weights_identity
 from priorsam.pipeline.store.settings import PriorSettings
 
 CPU = torch.device("cpu")
+CHECKPOINT = (name := os.environ.get("VIT_B_CHECKPOINT")) and Path(name)  # for a GPU host with no network
 SPARSE = PriorSettings(preset="paper", model="vit_b", points_per_side=7, stability=0.9, max_objects=12)
 TILE = np.ascontiguousarray(np.moveaxis(draw_town(301, 350, seed=3)[0], 0, 2))
 
@@ -53,12 +56,12 @@ def embedding(generator):
 
 @pytest.fixture(scope="module")
 def stock_result():
-    return stock_objects(load_sam("vit_b"), TILE, SPARSE)
+    return stock_objects(load_sam("vit_b", CHECKPOINT), TILE, SPARSE)
 
 
 @pytest.mark.parametrize("device", DEVICES)
 def test_real_weights_give_the_stock_generators_objects(device, stock_result):
-    ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.float32), TILE, SPARSE)
+    ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.float32, CHECKPOINT), TILE, SPARSE)
     assert stock_result.max() >= 10
     assert np.mean(ours == stock_result) > 0.999
     assert object_agreement(ours, stock_result) == 1
@@ -68,7 +71,7 @@ def test_real_weights_give_the_stock_generators_objects(device, stock_result):
 def test_bf16_finds_nearly_the_same_objects(device, stock_result):
     if choose_precision("auto", torch.device(device)) != "bf16":
         pytest.skip("needs native bf16")
-    ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.bfloat16), TILE, SPARSE)
+    ours = paint_objects(MaskGenerator.load("vit_b", torch.device(device), torch.bfloat16, CHECKPOINT), TILE, SPARSE)
     assert object_agreement(ours, stock_result) > 0.75
 
 
@@ -92,7 +95,7 @@ def test_int8_and_fp16_stay_near_float32(generator, embedding):
 
 @pytest.mark.parametrize("device", DEVICES[1:2])
 def test_compiled_kernels_give_the_stock_generators_objects(device, stock_result):
-    generator = MaskGenerator.load("vit_b", torch.device(device), torch.float16, compiled=True)
+    generator = MaskGenerator.load("vit_b", torch.device(device), torch.float16, CHECKPOINT, compiled=True)
     assert object_agreement(paint_objects(generator, TILE, SPARSE), stock_result) > 0.9
 
 
