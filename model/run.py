@@ -159,7 +159,7 @@ class Weights:
 
     @classmethod
     def of(cls, network: PriorSamDBNet) -> Self:
-        return cls(save({name: tensor.contiguous() for name, tensor in network.state_dict().items()}))
+        return cls(save({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}))
 
     @cached_property
     def identity(self) -> str:
