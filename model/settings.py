@@ -81,7 +81,14 @@ class TrainSettings(Settings):
         return self
 
 
-FROZEN_RECIPE = {"backbone": DINOV2_S, "backbone_rate": 0.0, "width": 64, "steps": 600, "learning_rate": 2e-3}
+FROZEN_RECIPE = {
+    "backbone": DINOV2_S,
+    "backbone_rate": 0.0,
+    "width": 64,
+    "steps": 600,
+    "learning_rate": 2e-3,
+    "select": "last",
+}
 PAPER_RECIPE = {
     "voting": False,
     "object_pooling": False,
