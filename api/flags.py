@@ -32,9 +32,7 @@ class Cluster(Protocol):
 
 class DeviceFlags(TypedDict, total=False):
     device: Annotated[Device, Flag("Where models run.", "auto")]
-    precision: Annotated[
-        Precision, Flag("auto is 16 bits where the device has them. int8 is for SAM on a CPU.", "auto")
-    ]
+    precision: Annotated[Precision, Flag("auto is the fastest that suits. int8 is for SAM on a CPU.", "auto")]
 
 
 class SamFlags(DeviceFlags, total=False):

@@ -27,8 +27,8 @@ class WindowGrid:
     def taper(self) -> np.ndarray:
         """A window's say fades to nothing at its edge, where it sees the least context."""
         ramp = np.minimum(np.arange(self.size), np.arange(self.size)[::-1]) + 0.5
-        ramp = ramp.clip(max=self._shared).astype(np.float32) ** 2
-        return ramp[:, None] * ramp
+        weights = ramp.clip(max=self._shared).astype(np.float32) ** 2
+        return weights[:, None] * weights
 
     def over(self, part: Window) -> list[Window]:
         tops, lefts = (

@@ -6,6 +6,8 @@ import pytest
 from helpers import TINY, Regions, build, make_dataset
 from hypothesis import settings
 
+if count := os.environ.get("PYTEST_XDIST_WORKER_COUNT"):  # before torch loads, so that the workers share the cores
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, (os.cpu_count() or 1) // int(count))))
 settings.register_profile("quick", max_examples=40, deadline=None, derandomize=True, database=None)
 settings.load_profile("quick")
 

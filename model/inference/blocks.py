@@ -96,7 +96,7 @@ class Mapper:
                 # A batch's size can change the last bits, and the map must not depend on who maps which block.
                 full = batch if job.blocks.shape == (1, 1) else (batch * count)[:count]
                 tensors = [send(np.stack(part), self.device) for part in zip(*map(inputs, full), strict=True)]
-                tokens = job.tokens and job.tokens.read(full)
+                tokens = job.tokens.read(full) if job.tokens else None
                 yield from (self._probabilities(tensors, tokens, job.tta) * taper)[: len(batch)]
 
         fresh = computed()

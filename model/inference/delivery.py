@@ -66,7 +66,7 @@ class Finish:
                     for window, values in sieved(raw, self.min_area):
                         classes.write(window, values)
             if (vector := outputs.get("vector")) and not vector.done:
-                batches = self._polygons(*(Raster(each.path.as_posix()) for each in (classes, confidence)), scratch)
+                batches = self._polygons(Raster(classes.path.as_posix()), Raster(confidence.path.as_posix()), scratch)
                 write_features(vector, batches, grid, style=class_style(self.classes, self.shown))
             confidence.publish(overviews="average")
             classes.publish()

@@ -20,7 +20,7 @@ from priorsam.model.inference.spreading import fulfil, orders_for, provide_prior
 from priorsam.pipeline.basics.commands import command, with_flags
 from priorsam.pipeline.basics.files import absolute
 from priorsam.pipeline.basics.progress import Progress, as_callback, log, silent
-from priorsam.pipeline.basics.tables import Part, Shown, duration, to_html
+from priorsam.pipeline.basics.tables import Part, Picture, Shown, Table, duration, to_html
 from priorsam.pipeline.drafting.pairing import with_extras, without_extras
 from priorsam.pipeline.errors import PriorsamError, raise_all
 from priorsam.pipeline.manifests.manifest import IGNORE, LandClass, numbers_of
@@ -59,8 +59,8 @@ class Extras:
         for flag, value in (("--simplify", self.simplify), ("--min-area", self.min_area)):
             if not 0 <= value < np.inf:
                 raise PriorsamError(f"{flag} is a size, and cannot be {value}.")
-        for flag, value in (("--simplify", self.simplify), ("--classes", self.classes), ("--square", self.square)):
-            if value and not self.vector:
+        for flag, given in (("--simplify", self.simplify), ("--classes", self.classes), ("--square", self.square)):
+            if given and not self.vector:
                 raise PriorsamError(f"{flag} applies to polygons. Add --vector, or leave it out.")
         if self.zone_field and not self.zones:
             raise PriorsamError("--zone-field applies to zones. Add --zones, or leave it out.")
@@ -89,7 +89,8 @@ class Maps(list[Path], Shown):
         return list(map(str, self)) if self.seconds is None else [f"About {duration(self.seconds)} on this device."]
 
     def _repr_html_(self) -> str:
-        return to_html([*self.parts()[:10], *([self.areas().table(), map_picture(self.maps[0])] if self.maps else [])])
+        more: list[Table | Picture] = [self.areas().table(), map_picture(self.maps[0])] if self.maps else []
+        return to_html([*self.parts()[:10], *more])
 
 
 @command

@@ -15,7 +15,7 @@ from priorsam.model.run import Run
 from priorsam.model.tokens import WindowTokens
 from priorsam.model.windows import OVERLAP, WindowGrid
 from priorsam.pipeline.basics.commands import command, with_flags
-from priorsam.pipeline.basics.devices import choose_device, choose_precision
+from priorsam.pipeline.basics.devices import choose_device, choose_precision, sam_precision
 from priorsam.pipeline.basics.progress import Progress, log, silent, track
 from priorsam.pipeline.errors import PriorsamError, attempt_all
 from priorsam.pipeline.geometry.tiles import Tiling, Window, covered_by, nearest, parts
@@ -91,9 +91,10 @@ class Predictor:
         )
 
     def identity(self, scene: MatchedScene, priors: ScenePriors | None) -> object:
-        """Everything but the imagery that decides a map. Priors not yet built will have the network's precision."""
+        """Everything but the imagery that decides a map."""
         how, asked = self.options, self.options.build.precision
-        sam = self.uses_priors and ((priors and priors.precision) or (self.precision if asked == "auto" else asked))
+        is_loose = bool(self.record.priors and self.record.priors.settings.is_loose)
+        sam = self.uses_priors and ((priors and priors.precision) or sam_precision(asked, self.device, is_loose))
         network = self.weights.identity, self.record.mapping_identity, self.device.type, self.precision
         return network, sam, how.tta, how.overlap, scene.native.imagery.fill, scene.native.extras_identity
 
@@ -143,8 +144,8 @@ def on_own_grid(
     for block in track(blocks, "Blocks of the scene", len(blocks), progress):
         result = result_of(block)
         for window in parts(covered_by(block, shape, native_shape), PIECE) if (result[0] != IGNORE).any() else ():
-            source, pick = nearest(window, native_shape, shape)
+            source, (rows, columns) = nearest(window, native_shape, shape)
             piece = result[:, *source.within(block)]
-            piece = piece if shape == native_shape else piece[:, *pick]
+            piece = piece if shape == native_shape else piece[:, rows, columns]
             piece[:, ~scene.native.valid(window)] = IGNORE
             yield window, piece

@@ -64,7 +64,7 @@ class Estimates(Shown):
 def allocate(areas: np.ndarray, points: int) -> np.ndarray:
     """Up to three quarters of the points are dealt evenly to the classes that occur, and the rest by area."""
     present = areas > 0
-    even = max(2, min(USUAL, 3 * points // 4 // present.sum())) * present
+    even = max(2, min(USUAL, 3 * points // 4 // int(present.sum()))) * present
     return even + np.diff(np.rint((points - even.sum()) * areas.cumsum() / areas.sum()), prepend=0).astype(int)
 
 

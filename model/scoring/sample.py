@@ -58,7 +58,7 @@ def sample(
     output = Output(out, Origin([map], strata.identity, "sample"), (strata.identity, points, seed), overwrite=overwrite)
     if points < (least := 2 * np.count_nonzero(areas := strata.areas.sum(0))):
         raise PriorsamError(f"Each class of {raster.label} needs two points. Give --points {least} or more.")
-    rng, pixels = np.random.default_rng(seed), []
+    rng, drawn = np.random.default_rng(seed), []
     wanted = np.minimum(allocate(areas, points), strata.pixels.sum(0))
     by_block = np.array([_by_block(rng, *each) for each in zip(wanted, strata.areas.T, strata.pixels.T, strict=True)]).T
     for window, counts in zip(strata.blocks, by_block, strict=True):
@@ -66,8 +66,8 @@ def sample(
             if count:
                 weights = raster.grid.ground_areas(window)[own := raster.band(window) == value]
                 chosen = rng.choice(np.argwhere(own), count, replace=False, p=weights / weights.sum())
-                pixels += (chosen + window[:2]).tolist()
-    pixels = rng.permutation(pixels)
+                drawn += (chosen + window[:2]).tolist()
+    pixels = rng.permutation(np.array(drawn, int))
     fields = {
         "point": np.arange(1, len(pixels) + 1),
         "reference": np.full(len(pixels), None, object),

@@ -90,7 +90,7 @@ class Trainer:
         validate_every, save_every = (max(round(n), MIN_STEPS) for n in (self.epoch_steps, self.steps / 10))
         progress("Training", history.step, self.steps)
         with ThreadPoolExecutor(1) as writer:
-            saving, saved = writer.submit(bool), time.monotonic()
+            saving, saved = writer.submit(lambda: None), time.monotonic()
             while not self.has_ended(history):
                 history.pending_losses.append(self._step(history.step, batches))
                 history.step += 1

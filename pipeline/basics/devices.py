@@ -49,7 +49,7 @@ def choose_precision(name: str, device: torch.device) -> str:
     """`auto` is a 16-bit type only where the hardware has it: emulation is several times slower than fp32."""
     if name == "fp16" and device.type == "cpu":
         raise PriorsamError("--precision fp16 is for a GPU. On a CPU, use auto, bf16 or fp32.")
-    if name == "int8" and (device.type != "cpu" or platform.machine().lower() not in ("x86_64", "amd64")):
+    if name == "int8" and not has_int8(device):
         raise PriorsamError("--precision int8 is for an x86 CPU. Here, use auto.")
     if name not in ("auto", "int8"):  # int8 is for SAM's encoder alone, and the rest is then as in auto
         return name
@@ -57,6 +57,18 @@ def choose_precision(name: str, device: torch.device) -> str:
         major = torch.cuda.get_device_capability(device)[0]
         return "bf16" if major >= 8 else "fp16" if major == 7 else "fp32"
     return "bf16" if device.type == "cpu" and torch.cpu.get_capabilities().get("avx512_bf16") else "fp32"
+
+
+def has_int8(device: torch.device) -> bool:
+    is_x86 = device.type == "cpu" and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    return is_x86 and torch.backends.mkldnn.is_available()
+
+
+def sam_precision(name: str, device: torch.device, is_loose: bool) -> str:
+    """Loose masks are judged by the maps that they give, so for them `auto` takes int8 over fp32."""
+    precision = choose_precision(name, device)
+    takes_int8 = name == "auto" and precision == "fp32" and is_loose and has_int8(device)
+    return "int8" if takes_int8 or name == "int8" else precision
 
 
 def autocast(device: torch.device, precision: str) -> torch.autocast:

@@ -35,7 +35,10 @@ class Points:
 
     def taken(self, chosen: np.ndarray) -> "Points":
         return Points(
-            self.places[chosen], self.classes[chosen], [self.names[i] for i in np.flatnonzero(chosen)], self.layers
+            self.places[chosen],
+            self.classes[chosen],
+            [self.names[i] for i in np.flatnonzero(chosen).tolist()],
+            self.layers,
         )
 
     def within(self, window: Window) -> tuple[tuple[np.ndarray, np.ndarray], np.ndarray]:

@@ -79,7 +79,7 @@ def trace(
         values = raster.read(wide)[0] if table is None else table[raster.read(wide)[0]]
         if (values[window.within(wide)] != raster.nodata).any():
             shapes, kinds, owners = _pieces(values, raster.nodata, wide, window, tolerance, recut)
-            sums = _sums(shapes, owners, raster.grid.ground_areas(window), averaged and averaged.read(window))
+            sums = _sums(shapes, owners, raster.grid.ground_areas(window), averaged.read(window) if averaged else None)
             for shape, kind, own in zip(shapes, kinds.tolist(), sums, strict=True):
                 if kind != raster.nodata:
                     region = Region(kind, [shape], own, number)

@@ -21,6 +21,8 @@ from priorsam.pipeline.store.arrays import ScenePriors
 from priorsam.pipeline.store.settings import PriorSettings
 
 if TYPE_CHECKING:
+    import torch
+
     from priorsam.pipeline.sam.generator import MaskGenerator
 
 WORTH_COMPILING = {"cuda": 1500}  # tiles, by which the time saved has paid for a first compilation
@@ -67,34 +69,32 @@ class SamSegmenter:
         return remembered(self.checkpoint, settings.model, compute)
 
     def prepare(self, settings: PriorSettings) -> tuple[str, str]:
-        generator, precision = self._loaded(settings.model)
+        generator, precision = self._loaded(settings)
         return generator.device.type, precision
 
     def __call__(self, tile: np.ndarray, settings: PriorSettings) -> np.ndarray:
-        return paint_objects(self._loaded(settings.model)[0], tile, settings)
+        return paint_objects(self._loaded(settings)[0], tile, settings)
 
-    def _loaded(self, model: str) -> tuple["MaskGenerator", str]:
+    def _loaded(self, settings: PriorSettings) -> tuple["MaskGenerator", str]:
+        from priorsam.pipeline.basics.devices import choose_device, sam_precision
+
+        device = choose_device(self.device)
+        precision = sam_precision(self.precision, device, settings.is_loose)
+        compiles = self.tiles >= WORTH_COMPILING.get(device.type, math.inf) if self.compile is None else self.compile
         with _LOADING:  # or threads that start together would each load the weights
-            return _load(self.checkpoint, self.device, self.precision, self._compiles(), model)
-
-    def _compiles(self) -> bool:
-        from priorsam.pipeline.basics.devices import choose_device
-
-        pays = self.tiles >= WORTH_COMPILING.get(choose_device(self.device).type, math.inf)
-        return pays if self.compile is None else self.compile
+            return _load(self.checkpoint, device, precision, compiles, settings.model), precision
 
 
 @lru_cache(maxsize=1)
-def _load(checkpoint: str | None, where: str, how: str, compiled: bool, model: str) -> tuple["MaskGenerator", str]:
-    from priorsam.pipeline.basics.devices import DTYPES, choose_device, choose_precision, describe_device
+def _load(
+    checkpoint: str | None, device: "torch.device", precision: str, compiled: bool, model: str
+) -> "MaskGenerator":
+    from priorsam.pipeline.basics.devices import DTYPES, choose_precision, describe_device
     from priorsam.pipeline.sam.generator import MaskGenerator
 
-    device = choose_device(where)
-    dtype = DTYPES[precision := choose_precision(how, device)]
-    precision = how if how == "int8" else precision
     log.info("SAM %s runs on %s%s.", model, describe_device(device, precision), ", compiled" * compiled)
-    path = Path(checkpoint) if checkpoint else None
-    return MaskGenerator.load(model, device, dtype, path, compiled, how == "int8"), precision
+    path, dtype = Path(checkpoint) if checkpoint else None, DTYPES[choose_precision(precision, device)]
+    return MaskGenerator.load(model, device, dtype, path, compiled, precision == "int8")
 
 
 def release_sam() -> None:

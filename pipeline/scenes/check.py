@@ -112,7 +112,7 @@ def check_data(
     files = [(scene, file) for scene in readable for file in dict.fromkeys((scene.label, scene.eval_label)) if file]
     strays = stray_labels(attempt_all(read_labels, track(files, "Reading labels", len(files), progress), faults))
     faults += strays + leaks(grounds)
-    points = [[scene for scene, *_ in labelled], [labels.points for _, labels, _ in labelled]]
+    points = [scene for scene, *_ in labelled], [labels.points for _, labels, _ in labelled]
     lost = attempt_all(lambda both: on_imagery(both[0], both[1], contents.classes)[1], [points], faults)
     faults += [
         fault

@@ -43,6 +43,10 @@ class PriorSettings(Settings):
     predicted_iou: Share = 0.7
     nms_iou: Share = 0.7
 
+    @property
+    def is_loose(self) -> bool:
+        return self.stability <= PriorSettings.model_fields["stability"].default
+
     @model_validator(mode="before")
     @classmethod
     def _from_preset(cls, values: Any) -> Any:

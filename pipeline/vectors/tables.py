@@ -53,7 +53,7 @@ def read_table(location: str) -> Table:
     fields = {
         name: np.array([row[i] for _, row in body], object) for i, name in enumerate(header) if name and i not in axes
     }
-    return Table(np.array([number for number, _ in body], int), np.reshape(coordinates, (-1, 2)), fields)
+    return Table(np.array([number for number, _ in body], int), np.array(coordinates, float).reshape(-1, 2), fields)
 
 
 def _rows(text: str, delimiter: str) -> list[list[str]]:

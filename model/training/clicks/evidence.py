@@ -82,7 +82,8 @@ class Gatherer:
         surveyed = set(self.tiles[step // 2 :: step])
         share = GROUND / sum(tile.height * tile.width for _, tile in surveyed)
         found: dict[str, list[Tensor]] = defaultdict(list)
-        order, objects, count = [], np.full(len(samples), -1), 0
+        order: list[int] = []
+        objects, count = np.full(len(samples), -1), 0
         for i, tile in track(self.tiles, "Encoding", len(self.tiles), progress):
             own, kept = by_tile.get((i, tile), []), self.tokens[i]
             if (
@@ -151,7 +152,7 @@ class Gatherer:
                 weight = torch.tensor(taper[*local.astype(int).T])[:, None]
                 table = torch.cat([torch.as_tensor(cells)[0], means]).flatten(1).T
                 sums.index_add_(0, torch.tensor(inside), (weight * _bilinear(local, size // TOKEN_STRIDE)) @ table)
-                weights[inside] += weight
+                weights[torch.tensor(inside)] += weight
         return sums / weights
 
 

@@ -44,9 +44,9 @@ def read_samples(scenes: Sequence[Scene], manifest: Manifest, label: str, progre
     for note in notes:
         log.warning("%s", note)
     clicks = [
-        Sample(i, *place, land, 1, name)
+        Sample(i, row, column, land, 1, name)
         for i, own in enumerate(points)
-        for place, land, name in zip(own.places.tolist(), own.classes.tolist(), own.names, strict=True)
+        for (row, column), land, name in zip(own.places.tolist(), own.classes.tolist(), own.names, strict=True)
     ]
     shapes = [shape for entry in enumerate(zip(scenes, labels, strict=True)) for shape in _shapes(entry[0], *entry[1])]
     if len(clicks) + len(shapes) > MAX_SAMPLES:

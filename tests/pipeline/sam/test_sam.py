@@ -2,7 +2,6 @@
 
 import copy
 import os
-import platform
 from collections import Counter
 from dataclasses import astuple
 from functools import partial
@@ -26,7 +25,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from priorsam.model.demo.town import draw_town
-from priorsam.pipeline.basics.devices import choose_precision
+from priorsam.pipeline.basics.devices import choose_precision, has_int8, sam_precision
 from priorsam.pipeline.errors import PriorsamError
 from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.painting import boundaries, paint_objects
@@ -75,8 +74,16 @@ def test_bf16_finds_nearly_the_same_objects(device, stock_result):
     assert object_agreement(ours, stock_result) > 0.75
 
 
+@pytest.mark.skipif(not has_int8(CPU), reason="needs an x86 CPU")
+@pytest.mark.parametrize(("bf16", "expected"), [(False, ["int8", "fp32", "fp32"]), (True, ["bf16", "bf16", "fp32"])])
+def test_auto_takes_int8_only_for_loose_masks_without_bf16(monkeypatch, bf16, expected):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx512_bf16": bf16})
+    cases = ("auto", PriorSettings()), ("auto", PriorSettings(preset="paper")), ("fp32", PriorSettings())
+    assert [sam_precision(name, CPU, settings.is_loose) for name, settings in cases] == expected
+
+
 def test_int8_and_fp16_stay_near_float32(generator, embedding):
-    if platform.machine() == "x86_64":
+    if has_int8(CPU):
         rounded = MaskGenerator.load("vit_b", CPU, torch.float32, int8=True).embed(to_frame(TILE))
         assert 1e-4 < (rounded - embedding).norm() / embedding.norm() < 0.1
     points = torch.rand(3, 2, generator=torch.Generator().manual_seed(0)) * 880
