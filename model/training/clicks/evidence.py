@@ -122,7 +122,7 @@ class Gatherer:
             order, count = order + own, count + len(clicked)
         joined = {name: torch.cat(parts) for name, parts in found.items()}
         joined |= {
-            "samples": joined["samples"][np.argsort(order)],
+            "samples": joined["samples"][torch.tensor(order).argsort()],
             "members": joined["members"].unflatten(0, (-1, PER_OBJECT)),
         }
         return Evidence(objects=objects, **joined)
