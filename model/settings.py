@@ -84,8 +84,9 @@ class TrainSettings(Settings):
 FROZEN_RECIPE = {
     "backbone": DINOV2_S,
     "backbone_rate": 0.0,
-    "width": 64,
-    "steps": 600,
+    "width": 32,
+    "batch_size": 16,
+    "steps": 800,
     "learning_rate": 2e-3,
     "select": "last",
 }

@@ -16,12 +16,13 @@ from priorsam.model.training.cells import Cell, Place
 from priorsam.model.training.staging import StagedScene
 from priorsam.pipeline.basics.devices import send
 from priorsam.pipeline.errors import PriorsamError
-from priorsam.pipeline.geometry.tiles import Tiling, Window, pad_to
+from priorsam.pipeline.geometry.tiles import Tiling, Window, pad_to, parts
 from priorsam.pipeline.manifests.manifest import IGNORE
 from priorsam.pipeline.store.arrays import ScenePriors
 from priorsam.pipeline.store.chunks import ChunkedArray, DamagedChunk
 
 PLACEMENT_TRIES = 8
+PARTS = 2  # training crops across a window of staged tokens
 
 
 class Crop(NamedTuple):
@@ -56,22 +57,22 @@ class CropReader:
     features: Sequence[ChunkedArray] | None = None
     """Each scene's tokens. Windows then lie on the grid of tokens."""
 
-    def read(self, scene: int, window: Window) -> list[np.ndarray]:
+    def read(self, scene: int, window: Window, size: int = 0) -> list[np.ndarray]:
         """Image, label, SGO, SGB and validity, padded where the window overhangs the scene, and any tokens."""
-        tokens = self._tokens(scene, window)
+        tokens = self._tokens(scene, window, size := size or self.size)
         window = window.clipped(self.staged[scene].shape)
         pixels, label, valid = self.staged[scene].read(window)
         if self.priors is None or not valid.any():
             sgo, sgb = np.zeros(window.shape, np.int32), np.zeros(window.shape, bool)
         else:
             sgo, sgb = self.priors[scene].read(window)
-        parts = (pixels.astype(np.float32), 0), (label, IGNORE), (sgo * valid, 0), (sgb & valid, 0), (valid, 0)
-        return [pad_to(part, self.size, fill) for part, fill in parts] + tokens
+        layers = (pixels.astype(np.float32), 0), (label, IGNORE), (sgo * valid, 0), (sgb & valid, 0), (valid, 0)
+        return [pad_to(part, size, fill) for part, fill in layers] + tokens
 
-    def _tokens(self, scene: int, window: Window) -> list[np.ndarray]:
+    def _tokens(self, scene: int, window: Window, size: int) -> list[np.ndarray]:
         if self.features is None:
             return []
-        side = self.size // TOKEN_STRIDE
+        side = size // TOKEN_STRIDE
         try:
             return [
                 self.features[scene].read(Window(window.top // TOKEN_STRIDE, window.left // TOKEN_STRIDE, side, side))
@@ -94,8 +95,8 @@ class CropReader:
     ) -> Any:
         valid = valid & ~np.isnan(image) if self.extra_bands else valid
         image = image if valid.all() else np.where(valid, image, self.mean[:, None, None])
-        parts = image, label.astype(np.int64), sgo, sgb, *tokens
-        return (FeatureCrop if tokens else Crop)(*(torch.from_numpy(part.copy()) for part in parts))
+        layers = image, label.astype(np.int64), sgo, sgb, *tokens
+        return (FeatureCrop if tokens else Crop)(*(torch.from_numpy(part.copy()) for part in layers))
 
 
 class TrainingCrops(Dataset[Crop]):
@@ -104,6 +105,8 @@ class TrainingCrops(Dataset[Crop]):
     def __init__(self, reader: CropReader, cells: list[Cell], excluded: set[Place], seed: int, jitter: float) -> None:
         self.reader, self.cells, self.seed, self.jitter = reader, cells, seed, jitter
         self.excluded = excluded
+        # Staged tokens have seen their whole window already, and many small crops teach more than a few large ones.
+        self.size = reader.size if reader.features is None else reader.size // PARTS
         self.running = np.cumsum([cell.labelled for cell in cells])
 
     def __len__(self) -> int:
@@ -114,7 +117,7 @@ class TrainingCrops(Dataset[Crop]):
                 "Shuffling would give the same crops in every epoch, since crop i depends only on i. "
                 "Use DataLoader(data.training, sampler=data.training.sampler()), which gives new ones."
             )
-        return max(1, round(self.running[-1] / self.reader.size**2))
+        return max(1, round(self.running[-1] / self.size**2))
 
     def sampler(self, epoch: int = 0) -> "EpochSampler":
         """For a DataLoader: each pass gives the next epoch's crops, starting with `epoch`."""
@@ -127,17 +130,16 @@ class TrainingCrops(Dataset[Crop]):
         rng = np.random.default_rng([self.seed, index])
         cell = self.cells[np.searchsorted(self.running, rng.integers(self.running[-1]), side="right")]
         for window in self.placements(cell, rng):
-            parts = self.reader.read(cell.scene, window)
-            if (parts[1] != IGNORE).any():
+            layers = self.reader.read(cell.scene, window, self.size)
+            if (layers[1] != IGNORE).any():
                 break
         turns, flip = int(rng.integers(4)), rng.choice([1, -1])
-        image, *rest = (np.rot90(part, turns, (-2, -1))[..., ::flip] for part in parts)
+        image, *rest = (np.rot90(part, turns, (-2, -1))[..., ::flip] for part in layers)
         return self.reader.finish(self._jittered(image, rng), *rest)
 
     def placements(self, cell: Cell, rng: np.random.Generator) -> Iterator[Window]:
-        """Windows centred in the cell that touch no excluded ground, and last the cell itself, which never does."""
-        size = self.reader.size
-        tiling = Tiling(self.reader.staged[cell.scene].shape, size)
+        """Windows centred in the cell that touch no excluded ground, and last the cell's own parts, which never do."""
+        size, tiling = self.size, Tiling(self.reader.staged[cell.scene].shape, self.reader.size)
         own = tiling.window(cell.row, cell.column)
         for _ in range(PLACEMENT_TRIES):
             centre = rng.integers((own.top, own.left), (own.bottom, own.right))
@@ -149,7 +151,7 @@ class TrainingCrops(Dataset[Crop]):
                 (cell.scene, *tile) not in self.excluded and self.reader.has_tokens(cell.scene, tile) for tile in tiles
             ):
                 yield window
-        yield own
+        yield from parts(own, size)
 
     def _jittered(self, image: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         if not self.jitter:

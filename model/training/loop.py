@@ -17,7 +17,7 @@ from priorsam.model.scoring.metrics import scores_from
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training import losses
 from priorsam.model.training.checkpoint import History, Parts, load_checkpoint, save_checkpoint, snapshot
-from priorsam.model.training.crops import Crop, on_device
+from priorsam.model.training.crops import PARTS, Crop, on_device
 from priorsam.model.training.data import TrainingData
 from priorsam.model.training.features import with_features
 from priorsam.model.training.journal import Journal, sample_panels
@@ -55,7 +55,8 @@ class Trainer:
         self.best: bytes | None = None  # weights that have yet to be written
         self.panels: list[tuple[str, np.ndarray]] = []
 
-        self.epoch_steps = len(data.training) / self.settings.batch_size
+        crops = len(data.training) * (PARTS**2 if run.record.architecture.frozen else 1)
+        self.epoch_steps = crops / self.settings.batch_size
         self.steps = self._length(self.settings)
 
     def _length(self, settings: TrainSettings) -> int:
