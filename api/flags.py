@@ -76,7 +76,7 @@ class TrainFlags(DeviceFlags, total=False):
     steps: Annotated[int | None, Flag("The run's length in optimiser steps, in place of epochs.", "800")]
     batch_size: Annotated[int, Flag("Crops a step, over all processes.", "16")]
     accumulate: Annotated[int, Flag("Passes a step, to save memory.", "1")]
-    learning_rate: Annotated[float, Flag("The peak rate.", "0.002")]
+    learning_rate: Annotated[float, Flag("The peak rate.", "0.001")]
     object_loss: Annotated[float, Flag("Its weight. The paper's is 1.", "0")]
     boundary_loss: Annotated[float, Flag("Its weight. The paper's is 0.1.", "0")]
     prior_dropout: Annotated[float, Flag("Share of crops shown no priors.", "0.15")]

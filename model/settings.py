@@ -87,7 +87,6 @@ FROZEN_RECIPE = {
     "width": 32,
     "batch_size": 16,
     "steps": 800,
-    "learning_rate": 2e-3,
     "select": "last",
 }
 PAPER_RECIPE = {
