@@ -124,8 +124,7 @@ def measure(manifest, stem, side, clicks, name):
     if not (result := Path(f"{stem}-clicks-{name}-{side}.json")).exists():
         (folder := result.with_suffix("")).mkdir(exist_ok=True)
         clicks, variant = spoiled(clicks(), side, len(open_manifest(manifest)[1].classes)), SIDES[side]
-        if store := variant.store and f"{stem}-{variant.store}.zarr":
-            priorsam.build_priors(manifest, store, **STORES[variant.store])
+        store = variant.store and f"{stem}-{variant.store}.zarr"
         if side == "forest":
             scores = forest(manifest, clicks, folder)
         else:
@@ -143,6 +142,7 @@ def main():
     parser.add_argument("--out", type=Path, required=True)
     parser.add_argument("--only", nargs="+", choices=SIDES, default=["default", "none", "slic", "forest"])
     parser.add_argument("--clicks", nargs="+", type=int, default=[5, 10, 30, 100, 300], help="for each class")
+    parser.add_argument("--model", default="vit_h", help="SAM's size")
     parser.add_argument("--draws", type=int, default=3)
     parser.add_argument("--layers", nargs="+", type=Path, help="clicks to use in place of simulated ones")
     options = parser.parse_args()
@@ -153,6 +153,8 @@ def main():
     print("| Data | Variant |", *(f"{count} |" for count in (["mIoU / BF1"] if options.layers else options.clicks)))
     for manifest, side in product(options.manifests, options.only):
         stem = options.out / (open_manifest(manifest)[1].name or Path(manifest).stem)
+        if store := SIDES[side].store:
+            priorsam.build_priors(manifest, f"{stem}-{store}.zarr", model=options.model, **STORES[store])
         draws = (
             [{layer.stem: partial(from_layer, manifest, layer) for layer in options.layers}]
             if options.layers

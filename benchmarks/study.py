@@ -157,13 +157,14 @@ def main(variants, description):
     parser.add_argument(
         "--only", nargs="+", choices=variants, default=list(variants), help="`unet` needs `default` done"
     )
+    parser.add_argument("--model", default="vit_h", help="SAM's size")
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--jobs", type=int, default=1, help="runs at a time, which share the cores")
     options = parser.parse_args()
     stems = {path: options.out / (open_manifest(path)[1].name or Path(path).stem) for path in options.manifests}
     for manifest, stem in stems.items():
         for store in {variants[name].store for name in options.only} - {None}:
-            build_priors(manifest, f"{stem}-{store}.zarr", **STORES[store])
+            build_priors(manifest, f"{stem}-{store}.zarr", model=options.model, **STORES[store])
     release_sam()
 
     print("| Data | Variant | mIoU | BF1 | Seconds of training |\n|---|---|---|---|---|")

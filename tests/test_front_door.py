@@ -40,7 +40,7 @@ def commands(group, *words):
         )
 
 
-@pytest.mark.parametrize(("name", "command"), commands(get_command(app)))
+@pytest.mark.parametrize(("name", "command"), list(commands(get_command(app))))
 def test_every_flag_is_a_keyword_of_the_same_name(name, command):
     keywords = inspect.signature(getattr(priorsam, FUNCTIONS.get(name, name))).parameters
     assert {each.opts[0].lstrip("-").replace("-", "_").lower() for each in command.params} - {"json"} <= set(keywords)

@@ -106,4 +106,6 @@ def _write_geopackage(
                     database.execute("INSERT INTO layer_styles (f_table_name, styleQML) VALUES (?, ?)", (layer, style))
         except (errors.DataSourceError, errors.DataLayerError, sqlite3.Error) as error:
             raise OSError(errno.ENOSPC, "it did not reach the disk whole") from error
+        partial.touch()
+        shutil.copymode(partial, path)  # SQLite makes its files 644, whatever the umask allows
         shutil.move(path, partial)
