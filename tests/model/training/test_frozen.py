@@ -15,7 +15,7 @@ from priorsam.model.scoring.evaluate import evaluate
 from priorsam.model.training import features
 from priorsam.model.training.data import load_data
 from priorsam.model.training.train import train
-from priorsam.model.training.trust import learn_trust
+from priorsam.model.training.trust import WEIGHTS, choose_weights, learn_trust
 from priorsam.pipeline.basics.progress import silent
 
 FROZEN = {
@@ -134,3 +134,13 @@ def test_objects_are_trusted_only_where_they_fit_the_labels(trained, tmp_path, i
 
     trust = learn_trust(data.validation, logits_of, data.classes)
     assert min(trust[1:]) >= 4 if is_sharp else max(trust) == 0
+
+
+@pytest.mark.parametrize(("harmed", "weight"), [(1, 2), (2, 0), (6, 0)])
+def test_one_part_of_the_ground_does_not_decide_for_a_class(harmed, weight):
+    """Where they are harmed, any vote of class 0's objects gives it half of class 1's pixels."""
+    tallies = np.tile(100.0 * np.eye(2), (6, len(WEIGHTS), 3, 1, 1))
+    tallies[:, :, :, 0, 1] = 100
+    tallies[:harmed, 1:, 0, 0, 1] = tallies[:harmed, 1:, 2, 0, 1] = 0
+    tallies[:harmed, 1:, 2, 0, 0] = 200
+    assert WEIGHTS[choose_weights(tallies, np.array([True, True]))][0] == weight
