@@ -48,12 +48,16 @@ class DataReport(Shown):
         splits = self.splits.values()
         totals = [sum(split.pixels.values()) + split.ignored for split in splits]
         counts = {name: [split.pixels[name] for split in splits] for name in next((s.pixels for s in splits), {})}
-        rows: list[tuple[str, ...]] = [(name, *(f"{n:,}" for n in row)) for name, row in counts.items()]
-        if not self.sparse:
-            rows = [
-                (name, *(percent(n / total if total else None) for n, total in zip(row, totals, strict=True)))
-                for name, row in (*counts.items(), ("(ignored)", [split.ignored for split in splits]))
-            ]
+        rows: list[tuple[str, ...]] = [
+            (
+                name,
+                *(
+                    f"{n:,}" if self.sparse else percent(n / total if total else None)
+                    for n, total in zip(row, totals, strict=True)
+                ),
+            )
+            for name, row in (*counts.items(), ("(ignored)", [split.ignored for split in splits]))
+        ]
         rows += [
             ("(scenes)", *(f"{split.scenes:,}" for split in splits)),
             ("(megapixels)", *(f"{total / 1e6:,.1f}" for total in totals)),

@@ -12,6 +12,7 @@ from priorsam.pipeline.scenes.scene import Scene
 # varies more: a lake is almost black in the infrared.
 MAX_RATIO, MAX_BAND_RATIO = 8, 40
 MAX_GAP = 3  # between two ranges of a band, in widths of the known one
+LIGHT = 2  # times the darker range: the gap in a colour that the light alone can explain
 LOWEST_TOP = 3  # metres. Flat training ground must not make every house look like another unit
 WINDOWS = 16
 
@@ -56,11 +57,13 @@ def misfit(scene: Scene, bands: Sequence[int], ours: Levels, known: Levels, whos
     """A fault, if the scene's values cannot be in the units of the `known` ones."""
     heights, own = _heights(scene, len(bands)), np.arange(len(ours.low)) < len(bands)
     is_bytes = own & (scene.imagery.dtype == np.uint8)
-    compared = (ours.most > 0) & ((known.most > 0) | heights) & ~(is_bytes & (np.arange(len(own)) < 3))
+    first = np.arange(len(own)) < 3
+    compared = (ours.most > 0) & ((known.most > 0) | heights) & ~(is_bytes & first)
     above = ours.most / np.where(heights, np.maximum(known.most, LOWEST_TOP), np.maximum(known.most, 1e-30))
     below = np.where(heights | is_bytes, 0, known.least / np.maximum(ours.most, 1e-30))
     width = np.maximum(np.subtract(known.high, known.low), 0.1 * known.most + LOWEST_TOP * heights)
     gap = np.maximum(np.subtract(ours.low, known.high), np.subtract(known.low, ours.high))
+    gap -= LIGHT * np.minimum(ours.most, known.most) * (first & (len(bands) >= 3))
     off = compared & ((np.maximum(above, below) > MAX_BAND_RATIO) | (gap > MAX_GAP * width))
     if (together := compared & own & ~is_bytes).any() and max(
         np.median(above[together]), np.median(below[together])

@@ -153,6 +153,13 @@ def test_one_band_in_other_units_is_named_by_check_train_and_predict():
                 call()
 
 
+def test_even_ground_in_twice_the_light_is_not_in_other_units():
+    write("l.png", TRUTH)
+    for i in (1, 2):
+        write(f"{i}.tif", (i * (1000 + PIXELS / 10)).astype(np.uint16), place=i)
+    assert not check_data(write_manifest(Path(), scene_table("*.tif", "l.png"))).faults
+
+
 def test_the_one_8_bit_scene_is_named_even_if_it_comes_first():
     write("l.png", TRUTH)
     for i in range(3):
