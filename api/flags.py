@@ -87,6 +87,7 @@ class TrainFlags(DeviceFlags, total=False):
     object_pooling: bool
     object_edges: bool
     voting: bool
+    smoothing: bool
     optimizer: Literal["adamw", "sgd"]
     backbone_rate: float
     weight_decay: float

@@ -112,6 +112,7 @@ class RunRecord(Settings):
     versions: dict[str, str]
     trust: tuple[float, ...] = ()
     """For each class, the weight of an object's mean where the object is mostly that class. Empty for no voting."""
+    smooths: bool = False
     initial_run: str | None = None
     precision: str | None = None
     block_keys: tuple[str, ...] = ()
@@ -137,6 +138,7 @@ class RunRecord(Settings):
             **self.settings.model_dump(include=CLICK_SETTINGS if self.fit else None),
             **{f"priors: {key}": value for key, value in priors.items()},
             "trust in objects": ", ".join(f"{weight:g}" for weight in self.trust) or None,
+            "smooths": self.smooths,
             "started from": self.initial_run and Path(self.initial_run).name,
             "precision": self.precision,
             "priorsam": self.versions.get("priorsam"),
@@ -147,7 +149,7 @@ class RunRecord(Settings):
         """What decides a map, beside the weights."""
         legend = [(land.name, land.color) for land in self.classes]
         priors = self.priors and (self.priors.settings, self.priors.weights)
-        return digest([self.architecture, legend, self.imagery, priors, self.trust, self.clicks])
+        return digest([self.architecture, legend, self.imagery, priors, self.trust, self.smooths, self.clicks])
 
 
 @dataclass(frozen=True)

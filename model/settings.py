@@ -28,6 +28,8 @@ class TrainSettings(Settings):
     """Outside training, logits are enlarged without blurring across the edges of objects."""
     voting: bool = True
     """In a map, each pixel also hears the mean of its whole object, as far as validation has learnt to trust it."""
+    smoothing: bool = False
+    """In a map, each pixel also hears the ground nearby that looks like it, unless validation shows that to harm."""
     width: int = Field(default=256, ge=8)
     """Channels of the fused maps and the decoder."""
     crop: Literal[64, 128, 256, 512] = 256
@@ -84,6 +86,7 @@ class TrainSettings(Settings):
 FROZEN_RECIPE = {
     "backbone": DINOV2_S,
     "backbone_rate": 0.0,
+    "smoothing": True,
     "width": 32,
     "batch_size": 16,
     "steps": 800,
@@ -91,6 +94,7 @@ FROZEN_RECIPE = {
 }
 PAPER_RECIPE = {
     "voting": False,
+    "smoothing": False,
     "object_pooling": False,
     "object_edges": False,
     "epochs": 200,
@@ -109,7 +113,7 @@ PAPER_RECIPE = {
     "jitter": 0.0,
 }
 RECIPES: dict[str, Mapping[str, Any]] = {"frozen": FROZEN_RECIPE, "paper": PAPER_RECIPE}
-CLICK_SETTINGS = {"recipe", "backbone", "pretrained", "fusion", "voting", "crop", "seed"}
+CLICK_SETTINGS = {"recipe", "backbone", "pretrained", "fusion", "voting", "smoothing", "crop", "seed"}
 """Those that apply to sparse labels, which are fitted directly and not in steps."""
 PRIOR_SETTINGS = ("ssp", "object_loss", "boundary_loss", "prior_dropout")
 

@@ -1,4 +1,4 @@
-"""Mapping one block of a scene: windows through the network, blended, then voted, all on the device."""
+"""Mapping one block of a scene: windows through the network, blended, voted and smoothed, all on the device."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from priorsam.model.inference.smoothing import smoothed
 from priorsam.model.inference.voting import voted
 from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.run import Click, Run, Weights
@@ -76,8 +77,18 @@ class Mapper:
                     own = own / own.sum(0).clamp_(min=1e-30)
                     clicks = [click.within(tile) for click in job.clicks if click.is_in(tile)]
                     own = voted(own, ids[tile.within(around)], self.record.trust if job.priors else (), clicks)
-                    result[:, *tile.within(block)] = _winners(own).cpu().numpy()
+                    result[:, *tile.within(block)] = self._winners(own, pixels, tile).cpu().numpy()
         return result
+
+    def _winners(self, scores: Tensor, pixels: Pixels, tile: Window) -> Tensor:
+        """Confidence is taken before smoothing, which makes nearly every pixel sure."""
+        final = scores
+        if self.record.smooths:
+            image = pixels.image(tile, max(tile.shape), self.record.imagery.mean)[None, :, : tile.height, : tile.width]
+            final = smoothed(scores, self.network.normalised(send(np.ascontiguousarray(image), self.device))[0])
+        classes = final.max(0, keepdim=True).indices
+        confidence = 100 * scores.gather(0, classes) / scores.sum(0).clamp_(min=1e-30)
+        return torch.cat([classes.byte(), confidence.round_().byte()])
 
     def _tapered(
         self, job: MapJob, block: Window, pixels: Pixels, ids: np.ndarray, edges: np.ndarray
@@ -113,8 +124,3 @@ class Mapper:
                 logits = self.network(*(part.rot90(turns, (-2, -1)).flip(flip) for part in inputs))
                 total += logits.softmax(1).flip(flip).rot90(-turns, (-2, -1))
         return total
-
-
-def _winners(scores: Tensor) -> Tensor:
-    best, classes = scores.max(0)
-    return torch.stack([classes.byte(), (100 * best / scores.sum(0).clamp_(min=1e-30)).round_().byte()])

@@ -38,7 +38,8 @@ def voted(probabilities: Tensor, ids: np.ndarray, trust: Sequence[float], clicks
         probabilities += votes.gather(1, index.view(1, -1).expand(len(votes), -1)).view_as(probabilities)
     for pixels, land in _pinned(ids, clicks):
         rows, columns = (send(part, probabilities.device) for part in pixels)
-        probabilities[land, rows, columns] += probabilities[:, rows, columns].sum(0)
+        probabilities[:, rows, columns] = 0
+        probabilities[land, rows, columns] = 1
     return probabilities
 
 

@@ -24,7 +24,7 @@ from priorsam.model.training.journal import Journal, sample_panels
 from priorsam.model.training.loading import Loader
 from priorsam.model.training.optimizer import make_optimizer, set_rate
 from priorsam.model.training.team import Team
-from priorsam.model.training.trust import learn_trust
+from priorsam.model.training.trust import learn_trust, smoothing_harms
 from priorsam.pipeline.basics.devices import autocast, seed
 from priorsam.pipeline.basics.progress import Progress, log
 from priorsam.pipeline.errors import PriorsamError
@@ -105,17 +105,26 @@ class Trainer:
             saving.result()
         if history.step < self.steps:
             log.info("Stopped early: no better in %d validations.", self.settings.patience)
-        if journal and self.settings.voting and self.network.priors:
+        if journal and (self._votes or self.settings.smoothing):
             self._learn_trust()
+
+    @property
+    def _votes(self) -> bool:
+        return self.settings.voting and self.network.priors is not None
 
     def _learn_trust(self) -> None:
         self.network.load_state_dict(self.run.weights().tensors())
-        trust = learn_trust(self.data.validation, self._logits, self.data.classes)
-        if trust != self.run.record.trust:
-            self.run.record = self.run.record.model_copy(update={"trust": trust})
+        evidence = self.data.validation, self._logits, self.data.classes
+        trust = learn_trust(*evidence) if self._votes else ()
+        smooths = self.settings.smoothing and not smoothing_harms(*evidence, trust, self.network)
+        if (trust, smooths) != (self.run.record.trust, self.run.record.smooths):
+            self.run.record = self.run.record.model_copy(update={"trust": trust, "smooths": smooths})
             self.run.save_record()
-        weights = (f"{land.name} {weight:g}" for land, weight in zip(self.data.classes, trust, strict=True))
-        log.info("The weight of an object's vote: %s.", ", ".join(weights))
+        if trust:
+            weights = (f"{land.name} {weight:g}" for land, weight in zip(self.data.classes, trust, strict=True))
+            log.info("The weight of an object's vote: %s.", ", ".join(weights))
+        if self.settings.smoothing and not smooths:
+            log.info("Maps will not be smoothed, since the validation labels do not follow the image's edges.")
 
     def _step(self, step: int, batches: Iterator[Crop]) -> list[float]:
         settings = self.settings

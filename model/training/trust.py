@@ -1,4 +1,4 @@
-"""How far to trust objects, learnt from validation ground, which the network has not been fitted to."""
+"""How far to trust objects and colours, learnt from validation ground, which the network has not been fitted to."""
 
 from collections.abc import Callable, Iterator, Sequence
 from itertools import batched
@@ -8,7 +8,9 @@ import torch
 from torch import Tensor
 from torch.utils.data import default_collate
 
-from priorsam.model.inference.voting import object_sums, object_votes
+from priorsam.model.inference.smoothing import smoothed
+from priorsam.model.inference.voting import object_sums, object_votes, voted
+from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.training.crops import Crop, ValidationCrops
 from priorsam.pipeline.manifests.manifest import IGNORE, LandClass
 
@@ -45,23 +47,52 @@ def learn_trust(
     return tuple(WEIGHTS[choose_weights(tallies, np.array([land.scored for land in classes]))].tolist())
 
 
-def choose_weights(tallies: np.ndarray, scored: np.ndarray) -> np.ndarray:
-    """The usual weight, unless another is better whichever part is left out: for all classes, then for each."""
-    everyone, whole = np.arange(len(scored)), tallies.sum(0)
-    grounds = [whole, *(rest for rest in whole - tallies if rest.any())]
+def smoothing_harms(
+    crops: ValidationCrops,
+    logits_of: Callable[[Crop], Tensor],
+    classes: Sequence[LandClass],
+    trust: Sequence[float],
+    network: PriorSamDBNet,
+) -> bool:
+    """Objects vote within each crop here, which is near enough for a yes or no."""
+    count = len(classes)
+    tallies = np.zeros((2, PARTS, 3, count))
+    for cell, probabilities, crop in _cells(crops, logits_of):
+        scores, counted = voted(probabilities, crop.sgo.numpy(), trust), crop.label != IGNORE
+        image, labels = network.normalised(crop.image[None].to(scores.device))[0], crop.label[counted].long()
+        for tally, each in zip(tallies[:, cell * PARTS // len(crops)], (scores, smoothed(scores, image)), strict=True):
+            predicted = each.max(0).indices.cpu()[counted]
+            tally += [np.bincount(keys, minlength=count) for keys in (labels[predicted == labels], labels, predicted)]
+    return _sure_gain(tallies[0], tallies[1], np.array([land.scored for land in classes])) > MIN_GAIN
 
-    def miou(ground: np.ndarray, choice: np.ndarray) -> float:
-        hits, true, predicted = ground[choice, :, everyone].sum(0)
+
+def choose_weights(tallies: np.ndarray, scored: np.ndarray) -> np.ndarray:
+    """The usual weight, unless another is surely better: for all classes, then for each."""
+    everyone, choice = np.arange(len(scored)), np.full(len(scored), USUAL)
+    for changed in (everyone >= 0, *np.eye(len(scored), dtype=bool)):
+        others = [np.where(changed, i, choice) for i in range(len(WEIGHTS))]
+        ours, *theirs = (tallies[:, each, :, everyone].sum(0) for each in (choice, *others))
+        gains = [_sure_gain(each, ours, scored) for each in theirs]
+        choice = others[np.argmax(gains)] if max(gains) > MIN_GAIN else choice
+    return choice
+
+
+def _sure_gain(new: np.ndarray, old: np.ndarray, scored: np.ndarray) -> float:
+    """The least gain in mIoU, whichever part is left out. Both are (parts, 3, classes): hits, true and predicted."""
+
+    def miou(ground: np.ndarray) -> float:
+        hits, true, predicted = ground
         present = scored & (true > 0)
         return float((hits[present] / (true + predicted - hits)[present]).sum() / max(present.sum(), 1))
 
-    choice = np.full(len(scored), USUAL)
-    for changed in (everyone >= 0, *np.eye(len(scored), dtype=bool)):
-        others = [np.where(changed, i, choice) for i in range(len(WEIGHTS))]
-        scores = np.array([[miou(ground, each) for ground in grounds] for each in (choice, *others)])
-        gains = (scores[1:] - scores[0]).min(1)
-        choice = others[gains.argmax()] if gains.max() > MIN_GAIN else choice
-    return choice
+    grounds = [(new.sum(0), old.sum(0)), *zip(new.sum(0) - new, old.sum(0) - old, strict=True)]
+    return min((miou(a) - miou(b) for a, b in grounds if a.any()), default=0)
+
+
+def _cells(crops: ValidationCrops, logits_of: Callable[[Crop], Tensor]) -> Iterator[tuple[int, Tensor, Crop]]:
+    for numbers in batched(range(len(crops)), 8):
+        own = [crops[number] for number in numbers]
+        yield from zip(numbers, logits_of(default_collate(own)).softmax(1), own, strict=True)
 
 
 def _pieces(
@@ -69,15 +100,10 @@ def _pieces(
 ) -> Iterator[tuple[int, object, np.ndarray, np.ndarray, np.ndarray]]:
     """Each cell's part of each of SAM's tiles: the cell, the tile, probabilities, the tile's own ids, and labels."""
     assert crops.reader.priors is not None, "there is no voting without priors"
-    number = 0
-    for batch in (default_collate([crops[i] for i in each]) for each in batched(range(len(crops)), 8)):
-        for probabilities, sgo, labels in zip(
-            logits_of(batch).softmax(1).cpu().numpy(), batch.sgo.numpy(), batch.label.numpy(), strict=True
-        ):
-            scene, (own, view) = crops.cells[number].scene, crops.windows(number)
-            priors = crops.reader.priors[scene]
-            for tile, window in priors.tiling.under(own):
-                part = (window := window.intersection(own)).within(view)
-                ids = priors.read_layer("sgo", window) * (sgo[part] > 0)
-                yield number, (scene, tile), probabilities[:, *part], ids.astype(np.intp), labels[part]
-            number += 1
+    for cell, probabilities, crop in _cells(crops, logits_of):
+        scene, (own, view) = crops.cells[cell].scene, crops.windows(cell)
+        priors, on_host = crops.reader.priors[scene], probabilities.cpu().numpy()
+        for tile, window in priors.tiling.under(own):
+            part = (window := window.intersection(own)).within(view)
+            ids = priors.read_layer("sgo", window) * (crop.sgo.numpy()[part] > 0)
+            yield cell, (scene, tile), on_host[:, *part], ids.astype(np.intp), crop.label.numpy()[part]

@@ -65,6 +65,7 @@ def train_round(request: Request, device: torch.device) -> ClickReport:
             "labels": digest(samples),
             "imagery": digest((s.key, s.area_identity, s.extras_identity) for s in checked.scenes),
         },
+        smooths=settings.smoothing,
         clicks=_clicks(samples, checked, request, before),
     )
     with only_writer(folder, request.existing):

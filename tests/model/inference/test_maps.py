@@ -90,6 +90,13 @@ def test_blocks_of_any_size_give_the_plain_blend_and_vote(trained, monkeypatch, 
     assert np.array_equal(maps[1], maps[2]) and len(np.unique(maps[0])) == 3
     assert all(np.mean(each == scores.argmax(0)) > 0.999 for each in maps)
 
+    object.__setattr__(predictor.record, "smooths", True)
+    smooth = []
+    for side in (64, 128):
+        monkeypatch.setattr(mapping, "BLOCK", side)
+        smooth.append(predictor(np.moveaxis(image, 0, 2)))
+    assert np.array_equal(*smooth) and not np.array_equal(smooth[0], maps[1])
+
 
 def test_a_map_is_a_valid_cog_with_colours_names_and_nodata(mapped, tmp_path):
     truth, valid = blocks(530, 600), np.add.outer(np.arange(530), np.arange(600)) > 800

@@ -15,7 +15,7 @@ from priorsam.model.scoring.evaluate import evaluate
 from priorsam.model.training import features
 from priorsam.model.training.data import load_data
 from priorsam.model.training.train import train
-from priorsam.model.training.trust import WEIGHTS, choose_weights, learn_trust
+from priorsam.model.training.trust import WEIGHTS, choose_weights, learn_trust, smoothing_harms
 from priorsam.pipeline.basics.progress import silent
 
 FROZEN = {
@@ -134,6 +134,20 @@ def test_objects_are_trusted_only_where_they_fit_the_labels(trained, tmp_path, i
 
     trust = learn_trust(data.validation, logits_of, data.classes)
     assert min(trust[1:]) >= 4 if is_sharp else max(trust) == 0
+
+
+@pytest.mark.parametrize("is_sharp", [True, False])
+def test_maps_are_smoothed_only_where_the_labels_follow_the_image(trained, tmp_path, is_sharp):
+    shutil.copytree(trained.folder, tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("run"))
+    if not is_sharp:
+        write(tmp_path / "val-labels.tif", ndimage.shift(blocks(200, 230, 1), (5, 5), order=0), place=1)
+    data = load_data(tmp_path / "m.toml", trained.store, (run := Run.open(trained.run)).record.settings)
+
+    def logits_of(batch):
+        noise = torch.randn(len(batch.label), 3, 64, 64, generator=torch.Generator().manual_seed(0))
+        return torch.nn.functional.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2) * 2.0 + noise * is_sharp
+
+    assert smoothing_harms(data.validation, logits_of, data.classes, (), run.network(run.weights())) != is_sharp
 
 
 @pytest.mark.parametrize(("harmed", "weight"), [(1, 2), (2, 0), (6, 0)])

@@ -46,6 +46,7 @@ TRAINING = {
     "object_pooling": (False, {}),
     "object_edges": (False, {}),
     "voting": (False, {}),
+    "smoothing": (True, {}),
     "width": (8, {}),
     "crop": (128, {}),
     "epochs": (2, {"steps": None, "epochs": 1}),
@@ -101,10 +102,11 @@ def outcome(tmp_path_factory):
                 patch.setattr(loop, "MIN_STEPS", 1)
                 patch.setattr(loop.Trainer, "validate", lambda self: next(figures))
             patch.setattr("priorsam.model.training.journal.save_panels", lambda *_: None)  # slow, and not compared
+            patch.setattr(loop, "smoothing_harms", lambda *_: False)  # three steps' maps are noise
             patch.setattr(loop.Journal, "write_metrics", lambda *_: None)
             report = train(manifest, out, priors=folder / "s", device="cpu", precision="fp32", **settings)
         (out / "checkpoint.pt").unlink()
-        return report, Run.open(out).record.trust
+        return report, (record := Run.open(out).record).trust, record.smooths
 
     return lambda settings: run(**TINY | {"steps": 3, "batch_size": 4} | settings)
 
