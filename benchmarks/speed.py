@@ -16,7 +16,11 @@ import time
 from pathlib import Path
 
 import numpy as np
+import torch
 from PIL import Image
+from priors import ENCODER_FLOPS, matrix_rate
+
+from priorsam.pipeline.basics.devices import DTYPES, choose_precision
 
 FOLDERS = ("cli", "model", "pipeline", "data_manifests")
 TILE = """
@@ -59,14 +63,13 @@ def run(folder, side, *words, **variables):
 
 
 def tiles(folder):
-    for side, words, variables in (
-        ("old", ["bfloat16"], {}),
-        ("new", ["bfloat16"], {}),
-        ("new", ["bfloat16", "compiled"], {}),
-        ("new", ["bfloat16", "int8"], {}),
-        ("old", ["float32"], NO_BF16),
-        ("new", ["float32", "int8"], NO_BF16),
-    ):
+    native = choose_precision("auto", cpu := torch.device("cpu"))
+    dtype = str(DTYPES[native]).removeprefix("torch.")
+    print(f"The encoder's products in {native}: {ENCODER_FLOPS['vit_h'] / matrix_rate(cpu, native):.1f} s")
+    rows = [("old", [dtype], {}), *(("new", [dtype, *more], {}) for more in ([], ["compiled"], ["int8"]))]
+    if native == "bf16":
+        rows += [("old", ["float32"], NO_BF16), ("new", ["float32", "int8"], NO_BF16)]
+    for side, words, variables in rows:
         printed = run(folder, side, "-c", TILE.format(side=side), *words, **variables)[1]
         print(f"{side}, {' '.join(words)}{', AVX2 only' * bool(variables)}: {printed}", flush=True)
 
