@@ -53,6 +53,8 @@ def _make_the_process_ours() -> None:
     # Importing torch makes a host of objects that never die. Searching them for garbage as they load is wasted.
     gc.set_threshold(*gc.get_threshold()[:2], 200)
     os.environ.setdefault("PYDANTIC_DISABLE_PLUGINS", "1")  # it would read every installed package's metadata
+    # When a GIS takes a core, torch's threads would spend their turns waiting for each other.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 def _stop(number: int, frame: FrameType | None) -> None:
