@@ -22,6 +22,19 @@ keep_freed_memory()
 with ThreadPoolExecutor(1) as worker:
     print(*(worker.submit(faults).result() for _ in range(2)))
 """
+AS_A_GUEST = """
+from resource import RUSAGE_SELF, getrusage
+from priorsam.pipeline.basics.guest import reusing_memory
+
+def faults():
+    before = getrusage(RUSAGE_SELF).ru_minflt
+    blocks = [b"x" * 50_000_000 for _ in range(3)]
+    return getrusage(RUSAGE_SELF).ru_minflt - before
+
+with reusing_memory():
+    print(faults(), faults())
+print(faults(), faults())
+"""
 MAPPED = """
 from pathlib import Path
 from priorsam.pipeline.store.settings import PriorSettings
@@ -41,6 +54,11 @@ def printed(code):
 def test_a_workers_thread_reuses_the_pages_that_it_freed():
     first, second = map(int, printed(REFILL))
     assert second < first / 10
+
+
+def test_a_function_reuses_pages_only_while_it_runs():
+    first, second, _, afterwards = map(int, printed(AS_A_GUEST))
+    assert second < min(first, afterwards) / 10
 
 
 def test_weights_stay_mapped_only_if_they_are_not_cast():

@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 
+_BLOCK, _GAP = 2**24, 3 * 2**28  # bytes
 _here = threading.local()
 
 
@@ -50,3 +51,25 @@ def keep_freed_memory() -> None:
         if mallopt(mmap_threshold, 2**28):
             mallopt(trim_threshold, 2**30)
             mallopt(top_pad, 2**26)  # other threads, such as a Dask worker's, have heaps of this size
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """The same gain for a while, with no setting changed.
+
+    glibc returns memory only from the top of its heap, and fills a gap in the heap before it maps more. So this holds
+    one block above a large gap, whose pages cost nothing until they are used.
+    """
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc = ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_void_p, [ctypes.c_void_p]
+    libc.free(libc.malloc(2 * _BLOCK - 2**16))  # glibc maps blocks of their own until it has seen a larger one freed
+    *gap, top = sorted(libc.malloc(_BLOCK) or 0 for _ in range(_GAP // _BLOCK))
+    for block in gap:
+        libc.free(block)
+    try:
+        yield
+    finally:
+        libc.free(top)
