@@ -227,6 +227,8 @@ def test_the_fit_is_scikit_learns():
     rng = np.random.default_rng(0)
     classes, weights = rng.integers(3, size=60), rng.uniform(0.5, 2, 60)
     features = rng.normal(size=(60, 90)) + np.eye(3, 90)[classes]
-    theirs = LogisticRegression(alpha=0.1, fit_intercept=False, tol=1e-8).fit(features, classes, weights)
+    theirs = LogisticRegression(alpha=0.1 * weights.sum(), fit_intercept=False, tol=1e-8).fit(
+        features, classes, weights
+    )
     ours = logistic(torch.tensor(features).float(), torch.eye(3)[classes] * torch.tensor(weights).float()[:, None], 0.1)
     assert ours.T.numpy() == pytest.approx(theirs.coef_, abs=2e-3)
