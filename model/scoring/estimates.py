@@ -73,6 +73,8 @@ def estimate(counts: np.ndarray, areas: np.ndarray, names: Sequence[str], unit: 
     points, weights = counts.sum(1, keepdims=True), (areas / areas.sum())[:, None]
     within = counts / np.maximum(points, 1)
     spread = within * (1 - within) / np.maximum(points - 1, 1)
+    # The formula gives a class with no error in the sample no doubt at all. It gets the binomial's exact bound.
+    spread += np.diag(np.diag(within) == 1) * ((1 - 0.05 ** (1 / np.maximum(points, 1))) / Z) ** 2
     shares, variances = weights * within, weights**2 * spread
 
     def interval(value: float, variance: float, scale: float = 1) -> Interval:

@@ -15,6 +15,7 @@ from helpers import CLASSES, COLOURS, NAMES, ORIGIN, blocks, picture, read, scen
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
+from scipy.stats import binomtest
 from sklearn import metrics as sk
 
 import priorsam
@@ -137,6 +138,12 @@ def test_intervals_cover_the_true_areas_19_times_in_20():
         areas = [each.area for each in estimate(counts, shares.sum(1), "abc").classes.values()]
         hits += [abs(area.estimate - true) <= area.margin for area, true in zip(areas, shares.sum(0), strict=True)]
     assert counts.sum() == 300 and 0.93 < np.mean(hits) < 0.96
+
+
+def test_a_class_with_no_error_in_the_sample_is_still_in_doubt():
+    water = estimate(np.array([[30, 0], [0, 200]]), np.array([10.0, 90]), ["water", "land"]).classes["water"]
+    bound = 1 - binomtest(30, 30, alternative="greater").proportion_ci(0.95).low
+    assert (water.users_accuracy.margin, water.area.margin) == pytest.approx((bound, 10 * bound))
 
 
 def filled(source, answer, path="filled.gpkg", change=lambda points: points):
