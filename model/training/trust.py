@@ -40,10 +40,7 @@ def learn_trust(
         first, votes = leading[ids] * count, means[:, ids]
         for weight, tally in zip(WEIGHTS, tallies[cell * PARTS // len(crops)], strict=True):
             predicted = (probabilities + weight * votes).argmax(0)
-            for row, keys in zip(
-                tally, ((first + labels)[predicted == labels], first + labels, first + predicted), strict=True
-            ):
-                row += np.bincount(keys, minlength=count**2).reshape(count, count)
+            tally += _counts(first + labels, first + predicted, count**2).reshape(3, count, count)
     return tuple(WEIGHTS[choose_weights(tallies, np.array([land.scored for land in classes]))].tolist())
 
 
@@ -58,11 +55,10 @@ def smoothing_harms(
     count = len(classes)
     tallies = np.zeros((2, PARTS, 3, count))
     for cell, probabilities, crop in _cells(crops, logits_of):
-        scores, counted = voted(probabilities, crop.sgo.numpy(), trust), crop.label != IGNORE
-        image, labels = network.normalised(crop.image[None].to(scores.device))[0], crop.label[counted].long()
+        scores, counted = voted(probabilities, crop.sgo.numpy(), trust), crop.label.numpy() != IGNORE
+        image, labels = network.normalised(crop.image[None].to(scores.device))[0], crop.label.numpy()[counted]
         for tally, each in zip(tallies[:, cell * PARTS // len(crops)], (scores, smoothed(scores, image)), strict=True):
-            predicted = each.max(0).indices.cpu()[counted]
-            tally += [np.bincount(keys, minlength=count) for keys in (labels[predicted == labels], labels, predicted)]
+            tally += _counts(labels, each.max(0).indices.cpu().numpy()[counted], count)
     return _sure_gain(tallies[0], tallies[1], np.array([land.scored for land in classes])) > MIN_GAIN
 
 
@@ -75,6 +71,11 @@ def choose_weights(tallies: np.ndarray, scored: np.ndarray) -> np.ndarray:
         gains = [_sure_gain(each, ours, scored) for each in theirs]
         choice = others[np.argmax(gains)] if max(gains) > MIN_GAIN else choice
     return choice
+
+
+def _counts(true: np.ndarray, predicted: np.ndarray, size: int) -> np.ndarray:
+    """(3, size): hits, true and predicted."""
+    return np.stack([np.bincount(keys, minlength=size) for keys in (true[true == predicted], true, predicted)])
 
 
 def _sure_gain(new: np.ndarray, old: np.ndarray, scored: np.ndarray) -> float:

@@ -1,6 +1,7 @@
 """From SAM's masks to one tile's objects (SGO), and from objects to boundaries (SGB)."""
 
 import math
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -20,7 +21,7 @@ def paint_objects(generator: "MaskGenerator", tile: np.ndarray, settings: PriorS
     filters = MaskFilters(settings.points_per_side, settings.predicted_iou, settings.stability, settings.nms_iou)
     limit = math.ceil(settings.max_objects * tile.shape[0] * tile.shape[1] / 256**2)
     framed = to_frame(tile)  # takes milliseconds, for which a GPU should not stand idle
-    with TURN, stopping_if_dead(), reusing_memory():
+    with TURN, stopping_if_dead(), reusing_memory() if generator.device.type == "cpu" else nullcontext():
         masks = generator.generate(framed, tile.shape[:2], filters)
         areas, order = masks.areas.sort(descending=True, stable=True)
         # Small masks come last and are emptied, since counting them would wait for the device.
