@@ -36,6 +36,8 @@ def test_the_python_examples_run(tmp_path, monkeypatch):
     for example in examples(ROOT / "docs/python.md", "python"):
         exec(example, names)
     assert np.mean(names["classes"] == read("map.tif")) > 0.95  # --min-area has merged the rest
+    [plain] = names["priorsam"].predict("run", "ortho.tif", "plain.tif")
+    assert np.array_equal(names["classes"], read(plain))
     assert np.array_equal(names["scene"].sgo.values > 0, read("test-labels.tif") > 0)
     assert names["image"].shape[1:] == (3, 128, 128)
 
