@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import batched, chain
 from math import prod
 from pathlib import Path
 
@@ -24,12 +23,11 @@ from priorsam.pipeline.outputs.output import Origin, Output
 from priorsam.pipeline.outputs.pictures import class_palette
 from priorsam.pipeline.outputs.rasters import Draft, scratch_folder
 from priorsam.pipeline.outputs.texts import RECORDS, TableOutput
-from priorsam.pipeline.outputs.vectors import Batch, write_features
+from priorsam.pipeline.outputs.vectors import Batch, in_batches, write_features
 from priorsam.pipeline.rasters.raster import Raster
 
 KINDS: dict[str, type[Output]] = {"legend": LegendOutput, "areas": TableOutput, "zones": TableOutput}
 """The sidecars, which are made from the finished map."""
-POLYGONS = 5000  # written at a time
 
 
 @dataclass(frozen=True)
@@ -108,9 +106,8 @@ class Finish:
             regions = trace_squared(classes, self.squared, scratch, self.simplify, confidence, table, least)
         else:
             regions = trace(classes, self.simplify, confidence, table)
-        batches = batched((region for region in regions if region.value != MAX_CLASSES), POLYGONS)
-        for batch in chain([next(batches, ())], batches):  # an empty layer has its fields too
-            shapes = np.array([region.shape for region in batch], object)
+        shown = ((region.shape, region) for region in regions if region.value != MAX_CLASSES)
+        for shapes, batch in in_batches(shown):
             yield (
                 # With no neighbours, a polygon needs no vertex along a straight edge.
                 shapely.simplify(shapes, 1e-6) if len(self.shown) == 1 else shapes,

@@ -38,9 +38,13 @@ class Region:
         return float(self.sums[0])
 
     @property
+    def pixels(self) -> int:
+        return int(self.sums[1])
+
+    @property
     def mean(self) -> float:
         """Of the second raster."""
-        return float(self.sums[2] / max(self.sums[1], 1))
+        return float(self.sums[2] / max(self.pixels, 1))
 
     @property
     def shape(self) -> shapely.Geometry:

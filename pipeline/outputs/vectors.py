@@ -21,6 +21,7 @@ from priorsam.pipeline.outputs.output import Output
 
 Batch = tuple[np.ndarray, Mapping[str, np.ndarray]]
 """Shapes and their fields."""
+VERTICES, _OVERHEAD = 2**18, 32  # written at a time, and what any feature costs in vertices
 _LAYER_NAME = re.compile(r"(?i)(?!gpkg|sqlite_|layer_styles$)[^\W_]")  # how GeoPackage lets one begin
 _SUFFIXES = (".gpkg", ".geojson")
 _STYLES = """
@@ -41,6 +42,19 @@ def check_vector_name(path: Path, grid: Grid) -> None:
         raise PriorsamError(
             f"{path} would be read as longitude and latitude, and the image has no CRS that gives those. Write a .gpkg."
         )
+
+
+def in_batches[Facts](features: Iterable[tuple[shapely.Geometry, Facts]]) -> Iterator[tuple[np.ndarray, list[Facts]]]:
+    """Shapes and their facts, in batches of about equal memory. An empty layer has one too, which gives its fields."""
+    shapes, facts, vertices = list[shapely.Geometry](), list[Facts](), 0
+    for shape, own in features:
+        if vertices >= VERTICES:
+            yield np.array(shapes, object), facts
+            shapes, facts, vertices = [], [], 0
+        shapes.append(shape)
+        facts.append(own)
+        vertices += shapely.get_num_coordinates(shape) + _OVERHEAD
+    yield np.array(shapes, object), facts
 
 
 def write_features(

@@ -17,7 +17,7 @@ from priorsam.pipeline.geometry.tiles import Window
 from priorsam.pipeline.maps.polygons import trace
 from priorsam.pipeline.outputs.output import Origin, Output, require_distinct
 from priorsam.pipeline.outputs.rasters import Draft, scratch_folder
-from priorsam.pipeline.outputs.vectors import write_features
+from priorsam.pipeline.outputs.vectors import Batch, in_batches, write_features
 from priorsam.pipeline.priors.seams import edge_of, seam_pairs
 from priorsam.pipeline.rasters.raster import Raster
 from priorsam.pipeline.store.arrays import MISSING, ScenePriors
@@ -54,6 +54,7 @@ def export_priors(
 def _export_scene(priors: ScenePriors, record: SceneRecord, outputs: list[Output], progress: Progress) -> None:
     grid, tiles = Grid.from_json(record.grid), int(record.needed.sum())
     numbers = _join(track(_parts(priors, record), "Joining objects", tiles, progress))
+    sizes = np.zeros(numbers.max() + 1, np.int64)
     with scratch_folder(outputs[0].path.parent) as scratch:
         with (
             Draft(scratch / "sgo.tif", grid, "int32", NO_TILE, outputs[0]) as sgo,
@@ -61,21 +62,30 @@ def _export_scene(priors: ScenePriors, record: SceneRecord, outputs: list[Output
         ):
             for window, ids in track(_parts(priors, record), "Writing tiles", tiles, progress):
                 sgo.write(window, numbers[ids])
+                parts, pixels = np.unique_counts(ids)
+                np.add.at(sizes, numbers[parts], pixels)
                 sgb.write(window, priors.read_layer("sgb", window))
         for output in (output for output in outputs[2:] if not output.done):
-            write_features(output, [_objects(Raster(sgo.path.as_posix()))], grid, "MultiPolygon")
+            write_features(output, _batches(Raster(sgo.path.as_posix()), sizes), grid, "MultiPolygon")
         for draft in (sgo, sgb):
             draft.publish(overviews="nearest")
 
 
-def _objects(sgo: Raster) -> tuple[np.ndarray, dict[str, np.ndarray]]:
-    regions = defaultdict(list)
-    for region in trace(sgo):
-        regions[region.value].append(region)
-    ids = sorted(regions.keys() - {0})
-    shapes = np.array([shapely.MultiPolygon([region.shape for region in regions[i]]) for i in ids], object)
-    areas = np.array([sum(region.area for region in regions[i]) for i in ids])
-    return shapes, {"id": np.array(ids, np.int64), f"area_{sgo.grid.area_unit}": areas}
+def _batches(sgo: Raster, sizes: np.ndarray) -> Iterator[Batch]:
+    for shapes, facts in in_batches(_objects(sgo, sizes)):
+        ids, areas = np.reshape(facts, (-1, 2)).T
+        yield shapes, {"id": ids.astype(np.int64), f"area_{sgo.grid.area_unit}": areas}
+
+
+def _objects(sgo: Raster, sizes: np.ndarray) -> Iterator[tuple[shapely.Geometry, tuple[int, float]]]:
+    """Each with its id and area, as soon as all its pixels are traced."""
+    waiting, untraced = defaultdict(list), sizes.copy()
+    for region in filter(lambda region: region.value, trace(sgo)):
+        waiting[number := region.value].append(region)
+        untraced[number] -= region.pixels
+        if not untraced[number]:
+            own = waiting.pop(number)
+            yield shapely.MultiPolygon([each.shape for each in own]), (number, sum(each.area for each in own))
 
 
 def _parts(priors: ScenePriors, record: SceneRecord) -> Iterator[tuple[Window, np.ndarray]]:

@@ -31,7 +31,7 @@ from priorsam.pipeline.rasters.rows import RowCache
 from priorsam.pipeline.rasters.stacks import members, stack_xml
 
 MAX_SIDE, MAX_BANDS = 2_000_000, 32
-BLOCK_CACHE = 64 * 2**20  # GDAL's default is 5% of the machine's memory, in every process
+BLOCK_CACHE = 16 * 2**20  # GDAL's default is 5% of the machine's memory, in every process
 
 _LOSSY = ("JPEG", "WEBP")
 

@@ -5,6 +5,7 @@ import rasterio
 import shapely
 import zarr
 from helpers import ORIGIN, UTM, build, picture, read, write
+from rasterio.features import rasterize
 from rio_cogeo import cog_validate
 
 from priorsam.pipeline.errors import PriorsamError
@@ -31,6 +32,17 @@ def test_objects_are_joined_across_seams_and_neighbours_stay_apart(tmp_path):
         assert (file.crs, file.transform) == (UTM, ORIGIN)
     _, _, wkb, (numbers, _) = pyogrio.raw.read(vector)
     assert (4 * shapely.area(shapely.from_wkb(wkb))).tolist() == np.bincount(ids.ravel())[numbers].tolist()
+
+
+def test_each_object_is_one_feature_however_the_blocks_and_batches_fall(tmp_path, monkeypatch):
+    monkeypatch.setattr("priorsam.pipeline.maps.polygons.BLOCK", 48)
+    monkeypatch.setattr("priorsam.pipeline.outputs.vectors.VERTICES", 100)
+    truth = np.random.default_rng(0).integers(3, size=(15, 19), dtype=np.uint8).repeat(11, 0).repeat(9, 1)
+    sgo, _, vector = exported(tmp_path, truth, vector=True)
+    _, _, wkb, (numbers, _) = pyogrio.raw.read(vector)
+    shapes = zip(shapely.from_wkb(wkb), numbers.tolist(), strict=True)
+    assert sorted(numbers) == list(range(1, read(sgo).max() + 1)) and len(numbers) > 20
+    assert np.array_equal(rasterize(shapes, truth.shape, transform=ORIGIN, dtype="int32"), read(sgo))
 
 
 def test_more_objects_than_16_bits_hold(tmp_path):
