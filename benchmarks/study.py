@@ -1,6 +1,6 @@
 """What are the priors worth? Trains each variant on several seeds, and prints a table of test scores.
 
-    python benchmarks/study.py MANIFEST... --out DIR
+    python benchmarks/study.py MANIFEST... --out DIR [--layered MANIFEST]
 
 Run it again to continue. It needs the `bench` extra.
 """
@@ -65,6 +65,7 @@ VARIANTS = {
     "none": Variant("No priors: `--fusion none`", {"fusion": "none"}),
     "slic": Variant("Superpixels in place of SAM's objects", store="slic"),
     "slower": Variant("DINOv2-B", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam"),
+    "layers": Variant("With further layers", store="sam"),
     "unet": Variant("U-Net, given ten times the time", {"fusion": "none", "backbone": "resnet18", "patience": 10**6}),
 }
 
@@ -154,6 +155,7 @@ def main(variants, description):
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("manifests", nargs="+")
     parser.add_argument("--out", type=Path, required=True, help="for the priors and the runs")
+    parser.add_argument("--layered", help="the first manifest again, with `extra` layers, for the variant `layers`")
     parser.add_argument(
         "--only", nargs="+", choices=variants, default=list(variants), help="`unet` needs `default` done"
     )
@@ -166,6 +168,7 @@ def main(variants, description):
         for store in {variants[name].store for name in options.only} - {None}:
             build_priors(manifest, f"{stem}-{store}.zarr", model=options.model, **STORES[store])
     release_sam()
+    layered = {options.layered: stems[options.manifests[0]]} if options.layered else {}
 
     print("| Data | Variant | mIoU | BF1 | Seconds of training |\n|---|---|---|---|---|")
     with ProcessPoolExecutor(
@@ -179,8 +182,8 @@ def main(variants, description):
                 (stem.name, name): [
                     pool.submit(measure, manifest, stem, name, variants[name], seed) for seed in range(options.seeds)
                 ]
-                for manifest, stem in stems.items()
                 for name in names
+                for manifest, stem in (layered if name == "layers" else stems).items()
             }
             for (data, name), runs in rows.items():
                 columns = 100 * np.array([[run.result()[key] for run in runs] for key in ("miou", "bf1")])
