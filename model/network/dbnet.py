@@ -13,7 +13,7 @@ from priorsam.model.network.adapter import CHANNELS, PriorBranch
 from priorsam.model.network.decoder import Decoder, LightDecoder, LinearDecoder
 from priorsam.model.network.encoder import STRIDES, SWIN_S, SWIN_WINDOW, Encoder
 from priorsam.model.network.objects import enlarge_to_edges
-from priorsam.model.network.vit import TOKEN_STRIDE, VitEncoder, is_plain_vit
+from priorsam.model.network.vit import LATE_DEPTHS, TOKEN_STRIDE, VitEncoder, is_plain_vit
 
 LIGHT_PRIORS = 16  # channels of the prior branch beside a plain ViT
 
@@ -31,6 +31,7 @@ class Architecture:
     object_pooling: bool = False  # these two are not in the paper
     object_edges: bool = False
     colours: tuple[int, ...] = (0, 1, 2)  # the bands that a plain ViT sees
+    depths: tuple[float, ...] = LATE_DEPTHS  # of its blocks that are read
     frozen: bool = False
     linear: bool = False  # for clicks. Priors then act only through voting
 
@@ -45,7 +46,7 @@ class PriorSamDBNet(nn.Module):
         self.register_buffer("mean", torch.zeros(a.bands))
         self.register_buffer("std", torch.ones(a.bands))
         self.encoder: Encoder | VitEncoder = (
-            VitEncoder(a.backbone, a.bands, a.colours, a.size, pretrained, a.frozen, detail=not a.linear)
+            VitEncoder(a.backbone, a.bands, a.colours, a.size, a.depths, pretrained, a.frozen, detail=not a.linear)
             if is_plain_vit(a.backbone)
             else Encoder(a.backbone, a.bands, a.size, a.swin_window, pretrained)
         )

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 DINOV2_S = "vit_small_patch14_reg4_dinov2.lvd142m"
 TOKEN_STRIDE = 16
 DETAIL = 48  # channels
-DEPTHS = (0.5, 0.75, 1)  # of the blocks whose tokens are read
+# How deep the blocks lie whose tokens are read. Early ones hold texture, which takes dense labels to learn from.
+LATE_DEPTHS, SPREAD_DEPTHS = (0.5, 0.75, 1.0), (0.15, 0.4, 0.65, 0.8)
 
 
 def is_plain_vit(name: str) -> bool:
@@ -35,6 +36,7 @@ class VitEncoder(nn.Module):
         bands: int,
         colours: tuple[int, ...],
         size: int,
+        depths: tuple[float, ...],
         pretrained: bool,
         frozen: bool,
         detail: bool,
@@ -49,7 +51,8 @@ class VitEncoder(nn.Module):
             backbone, pretrained=pretrained, img_size=self.side, num_classes=0, global_pool=""
         )
         self.backbone.requires_grad_(not frozen)
-        self.blocks = sorted({math.ceil(depth * len(probe.blocks)) - 1 for depth in DEPTHS})
+        self.blocks = sorted({math.ceil(depth * len(probe.blocks)) - 1 for depth in depths})
+        self.backbone.blocks = self.backbone.blocks[: self.blocks[-1] + 1]
         self.register_buffer("gain", torch.ones(3, 1, 1))
         self.register_buffer("offset", torch.zeros(3, 1, 1))
 

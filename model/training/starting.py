@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from priorsam.flags import Location
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.network.vit import VitEncoder
+from priorsam.model.network.vit import SPREAD_DEPTHS, VitEncoder
 from priorsam.model.run import RECORD, ImageryRecord, Run, RunRecord, Weights
 from priorsam.model.settings import TrainSettings
 from priorsam.model.weights import new_network
@@ -103,9 +103,12 @@ def new_record(
     if start and (theirs := start.run.record.architecture.bands) != bands:
         raise PriorsamError(f"{start.run.folder} reads {theirs} bands, not {bands}. Set `bands` in the manifest.")
     layout |= {"size": layout.pop("crop"), "colours": (0, 1, 2) if len(imagery.bands) >= 3 else (0, 0, 0)}
+    frozen = settings.recipe == "frozen"
+    if start or (frozen and not linear):
+        layout["depths"] = start.run.record.architecture.depths if start else SPREAD_DEPTHS
     return RunRecord(
         settings=settings,
-        architecture=Architecture(len(classes), bands, frozen=settings.recipe == "frozen", linear=linear, **layout),
+        architecture=Architecture(len(classes), bands, frozen=frozen, linear=linear, **layout),
         classes=tuple(classes),
         imagery=imagery,
         initial_weights=start.weights.identity if start else None,

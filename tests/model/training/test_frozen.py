@@ -4,12 +4,15 @@ import shutil
 
 import numpy as np
 import pytest
+import timm
 import torch
+import torch.nn.functional as F
 from helpers import blocks, make_dataset, picture, write
 from scipy import ndimage
 
 from priorsam.model.inference.export import export_onnx
 from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
+from priorsam.model.network.vit import DINOV2_S, LATE_DEPTHS, SPREAD_DEPTHS, VitEncoder
 from priorsam.model.run import Run
 from priorsam.model.scoring.evaluate import evaluate
 from priorsam.model.training import features
@@ -104,6 +107,25 @@ def test_pretrained_weights_see_only_the_colours():
     assert network.tokens(image).equal(network.tokens(other)) and not network(image).equal(network(other))
 
 
+@pytest.mark.parametrize(("depths", "read"), [(SPREAD_DEPTHS, [1, 4, 7, 9]), (LATE_DEPTHS, [5, 8, 11])])
+def test_tokens_are_those_of_the_whole_vit_though_later_blocks_are_dropped(depths, read):
+    encoder = VitEncoder(DINOV2_S, 3, (0, 1, 2), 56, depths, pretrained=False, frozen=True, detail=False)
+    whole = timm.create_model(DINOV2_S, img_size=56, num_classes=0, init_values=1.0)
+    assert not encoder.backbone.load_state_dict(whole.state_dict(), strict=False).missing_keys
+    assert len(encoder.backbone.blocks) == read[-1] + 1
+    image = torch.rand(1, 3, 64, 64)
+    expected = whole.get_intermediate_layers(F.interpolate(image, 56, mode="bilinear"), read, reshape=True, norm=True)
+    torch.testing.assert_close(encoder.tokens(image, torch.tensor(False)), torch.cat(expected, 1))
+
+
+def test_a_run_keeps_the_blocks_of_the_run_that_it_starts_from(trained, frozen, tmp_path):
+    train(trained.manifest, tmp_path / "a", priors=trained.store, steps=1, **FROZEN | {"recipe": "full"})
+    train(trained.manifest, tmp_path / "b", priors=trained.store, steps=1, init=tmp_path / "a", recipe="frozen")
+    train(trained.manifest, tmp_path / "c", priors=trained.store, steps=1, init=frozen, recipe="full")
+    depths = [Run.open(run).record.architecture.depths for run in (*(tmp_path / name for name in "abc"), frozen)]
+    assert depths == [LATE_DEPTHS, LATE_DEPTHS, SPREAD_DEPTHS, SPREAD_DEPTHS]
+
+
 def test_a_frozen_run_exports_and_starts_another(trained, frozen, tmp_path):
     import onnxruntime
 
@@ -130,7 +152,7 @@ def test_objects_are_trusted_only_where_they_fit_the_labels(trained, tmp_path, i
 
     def logits_of(batch):
         noise = torch.randn(len(batch.label), 3, 64, 64, generator=torch.Generator().manual_seed(0))
-        return torch.nn.functional.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2) * 2.0 + noise * 2 * is_sharp
+        return F.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2) * 2.0 + noise * 2 * is_sharp
 
     trust = learn_trust(data.validation, logits_of, data.classes)
     assert min(trust[1:]) >= 4 if is_sharp else max(trust) == 0
@@ -145,7 +167,7 @@ def test_maps_are_smoothed_only_where_the_labels_follow_the_image(trained, tmp_p
 
     def logits_of(batch):
         noise = torch.randn(len(batch.label), 3, 64, 64, generator=torch.Generator().manual_seed(0))
-        return torch.nn.functional.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2) * 2.0 + noise * is_sharp
+        return F.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2) * 2.0 + noise * is_sharp
 
     assert smoothing_harms(data.validation, logits_of, data.classes, (), run.network(run.weights())) != is_sharp
 
