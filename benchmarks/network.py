@@ -7,8 +7,8 @@ import argparse
 import statistics
 import time
 
+from priorsam.model.network.architecture import SWIN_S
 from priorsam.model.network.dbnet import PriorSamDBNet
-from priorsam.model.network.encoder import SWIN_S
 from priorsam.model.run import Run
 from priorsam.model.settings import TrainSettings
 from priorsam.model.training.data import load_data

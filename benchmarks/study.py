@@ -139,7 +139,7 @@ def measure(manifest, stem, name, variant, seed):
         store, settings = variant.store and f"{stem}-{variant.store}.zarr", dict(variant.settings)
         with ExitStack() as stack:
             if name == "unet":
-                for module in ("run", "weights"):
+                for module in ("network.dbnet", "weights"):
                     stack.enter_context(patch(f"priorsam.model.{module}.PriorSamDBNet", UNet))
                 settings["steps"] = unet_steps(manifest, stem, seed)
             start = time.perf_counter()

@@ -6,15 +6,13 @@ from collections import Counter
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from pydantic import Field
 from safetensors import SafetensorError
-from safetensors.torch import load, save
-from torch import Tensor
 
 from priorsam.flags import Location
-from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
+from priorsam.model.network.architecture import Architecture
 from priorsam.model.settings import CLICK_SETTINGS, TrainSettings
 from priorsam.pipeline.basics.files import digest, write_bytes
 from priorsam.pipeline.basics.settings import Settings
@@ -25,6 +23,11 @@ from priorsam.pipeline.manifests.manifest import LandClass, Nodata
 from priorsam.pipeline.scenes.ground import Ground
 from priorsam.pipeline.scenes.levels import Levels
 from priorsam.pipeline.store.settings import PriorSettings
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from priorsam.model.network.dbnet import PriorSamDBNet
 
 FORMAT_VERSION = 2
 RECORD, WEIGHTS = "run.json", "weights.safetensors"
@@ -160,14 +163,18 @@ class Weights:
     label: object = WEIGHTS
 
     @classmethod
-    def of(cls, network: PriorSamDBNet) -> Self:
+    def of(cls, network: "PriorSamDBNet") -> Self:
+        from safetensors.torch import save
+
         return cls(save({name: tensor.cpu().contiguous() for name, tensor in network.state_dict().items()}))
 
     @cached_property
     def identity(self) -> str:
         return digest([hashlib.sha256(self.contents).hexdigest()])
 
-    def tensors(self) -> dict[str, Tensor]:
+    def tensors(self) -> dict[str, "Tensor"]:
+        from safetensors.torch import load
+
         try:
             return load(self.contents)
         except SafetensorError as error:
@@ -218,8 +225,10 @@ class Run:
         rows = [(key, value) for key, value in facts.items() if value is not None]
         return [Table("The run", ("setting", "value"), rows), f"It was trained on {scenes}."]
 
-    def network(self, weights: Weights | None = None) -> PriorSamDBNet:
+    def network(self, weights: Weights | None = None) -> "PriorSamDBNet":
         """Ready to predict."""
+        from priorsam.model.network.dbnet import PriorSamDBNet
+
         network = PriorSamDBNet(self.record.architecture)
         network.load_state_dict((weights or self.weights()).tensors())
         return network.eval()

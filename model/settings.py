@@ -6,8 +6,7 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 
 from priorsam.flags import FusionKind
-from priorsam.model.network.encoder import SWIN_S
-from priorsam.model.network.vit import DINOV2_S, is_plain_vit
+from priorsam.model.network.architecture import DINOV2_S, SWIN_S, is_plain_vit
 from priorsam.pipeline.basics.settings import Settings
 from priorsam.pipeline.errors import PriorsamError
 

@@ -6,8 +6,8 @@ import timm
 from huggingface_hub.constants import HF_HUB_CACHE
 
 from priorsam.flags import SamModel
-from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.network.vit import DINOV2_S
+from priorsam.model.network.architecture import DINOV2_S, Architecture
+from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.pipeline.basics.commands import command
 from priorsam.pipeline.basics.files import full_disk
 from priorsam.pipeline.errors import PriorsamError

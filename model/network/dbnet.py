@@ -1,39 +1,19 @@
 """PriorSAM-DBNet: an image branch and a prior branch, fused at each of the encoder's scales."""
 
-from dataclasses import dataclass
-from typing import Literal
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from priorsam.flags import FusionKind
 from priorsam.model.network.acmf import Fusion
 from priorsam.model.network.adapter import CHANNELS, PriorBranch
+from priorsam.model.network.architecture import Architecture, is_plain_vit
 from priorsam.model.network.decoder import Decoder, LightDecoder, LinearDecoder
-from priorsam.model.network.encoder import STRIDES, SWIN_S, SWIN_WINDOW, Encoder
+from priorsam.model.network.encoder import STRIDES, Encoder
 from priorsam.model.network.objects import enlarge_to_edges
-from priorsam.model.network.vit import LATE_DEPTHS, TOKEN_STRIDE, VitEncoder, is_plain_vit
+from priorsam.model.network.vit import TOKEN_STRIDE, VitEncoder
 
 LIGHT_PRIORS = 16  # channels of the prior branch beside a plain ViT
-
-
-@dataclass(frozen=True)
-class Architecture:
-    classes: int
-    bands: int = 3
-    backbone: str = SWIN_S
-    fusion: FusionKind = "acmf"
-    ssp: Literal["shared", "independent"] = "shared"
-    width: int = 256
-    size: int = 256  # of the input. A Swin's windows are laid out for one size
-    swin_window: int = SWIN_WINDOW
-    object_pooling: bool = False  # these two are not in the paper
-    object_edges: bool = False
-    colours: tuple[int, ...] = (0, 1, 2)  # the bands that a plain ViT sees
-    depths: tuple[float, ...] = LATE_DEPTHS  # of its blocks that are read
-    frozen: bool = False
-    linear: bool = False  # for clicks. Priors then act only through voting
 
 
 class PriorSamDBNet(nn.Module):

@@ -7,9 +7,6 @@ import timm
 from torch import Tensor, nn
 
 STRIDES = (4, 8, 16, 32)
-SWIN_S = "swin_small_patch4_window7_224.ms_in22k_ft_in1k"
-# Window 7 would pad every map of a 256 px crop, cost a quarter more, and let opposite edges attend to each other.
-SWIN_WINDOW = 8
 
 
 class Encoder(nn.Module):

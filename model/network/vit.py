@@ -9,15 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-DINOV2_S = "vit_small_patch14_reg4_dinov2.lvd142m"
 TOKEN_STRIDE = 16
 DETAIL = 48  # channels
-# How deep the blocks lie whose tokens are read. Early ones hold texture, which takes dense labels to learn from.
-LATE_DEPTHS, SPREAD_DEPTHS = (0.5, 0.75, 1.0), (0.15, 0.4, 0.65, 0.8)
-
-
-def is_plain_vit(name: str) -> bool:
-    return timm.models.is_model_in_modules(name, ("vision_transformer", "eva", "beit", "deit"))
 
 
 def _block(inputs: int, outputs: int, stride: int) -> nn.Module:

@@ -11,8 +11,9 @@ import torch
 from filelock import FileLock, Timeout
 
 from priorsam.flags import Location
-from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.network.vit import SPREAD_DEPTHS, VitEncoder
+from priorsam.model.network.architecture import SPREAD_DEPTHS, Architecture
+from priorsam.model.network.dbnet import PriorSamDBNet
+from priorsam.model.network.vit import VitEncoder
 from priorsam.model.run import RECORD, ImageryRecord, Run, RunRecord, Weights
 from priorsam.model.settings import TrainSettings
 from priorsam.model.weights import new_network

@@ -21,6 +21,7 @@ def run(*words):
 @pytest.mark.parametrize(
     "module",
     [
+        "priorsam.model.scoring.compare",
         "priorsam.model.scoring.priors",
         "priorsam.cli.main",
         "priorsam.pipeline.priors.status",

@@ -9,7 +9,8 @@ from helpers import blocks
 
 from priorsam.model.network.acmf import Fusion, GatePlane
 from priorsam.model.network.adapter import Adapter, PriorBranch
-from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
+from priorsam.model.network.architecture import Architecture
+from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.network.objects import ObjectPooling, enlarge_to_edges
 from priorsam.model.training.losses import boundary_loss, cross_entropy, object_loss
 from priorsam.pipeline.priors.painting import boundaries

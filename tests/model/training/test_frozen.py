@@ -11,8 +11,9 @@ from helpers import blocks, make_dataset, picture, write
 from scipy import ndimage
 
 from priorsam.model.inference.export import export_onnx
-from priorsam.model.network.dbnet import Architecture, PriorSamDBNet
-from priorsam.model.network.vit import DINOV2_S, LATE_DEPTHS, SPREAD_DEPTHS, VitEncoder
+from priorsam.model.network.architecture import DINOV2_S, LATE_DEPTHS, SPREAD_DEPTHS, Architecture
+from priorsam.model.network.dbnet import PriorSamDBNet
+from priorsam.model.network.vit import VitEncoder
 from priorsam.model.run import Run
 from priorsam.model.scoring.evaluate import evaluate
 from priorsam.model.training import features
