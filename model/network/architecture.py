@@ -10,7 +10,7 @@ SWIN_S = "swin_small_patch4_window7_224.ms_in22k_ft_in1k"
 # Window 7 would pad every map of a 256 px crop, cost a quarter more, and let opposite edges attend to each other.
 SWIN_WINDOW = 8
 # How deep the blocks lie whose tokens are read. Early ones hold texture, which takes dense labels to learn from.
-LATE_DEPTHS, SPREAD_DEPTHS = (0.5, 0.75, 1.0), (0.15, 0.4, 0.65, 0.8)
+LATE_DEPTHS, SPREAD_DEPTHS = (0.5, 0.75, 1.0), (0.15, 0.5, 0.75, 1.0)
 
 
 @dataclass(frozen=True)

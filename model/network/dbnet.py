@@ -1,6 +1,5 @@
 """PriorSAM-DBNet: an image branch and a prior branch, fused at each of the encoder's scales."""
 
-
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn

@@ -45,7 +45,6 @@ class VitEncoder(nn.Module):
         )
         self.backbone.requires_grad_(not frozen)
         self.blocks = sorted({math.ceil(depth * len(probe.blocks)) - 1 for depth in depths})
-        self.backbone.blocks = self.backbone.blocks[: self.blocks[-1] + 1]
         self.register_buffer("gain", torch.ones(3, 1, 1))
         self.register_buffer("offset", torch.zeros(3, 1, 1))
 

@@ -108,12 +108,11 @@ def test_pretrained_weights_see_only_the_colours():
     assert network.tokens(image).equal(network.tokens(other)) and not network(image).equal(network(other))
 
 
-@pytest.mark.parametrize(("depths", "read"), [(SPREAD_DEPTHS, [1, 4, 7, 9]), (LATE_DEPTHS, [5, 8, 11])])
-def test_tokens_are_those_of_the_whole_vit_though_later_blocks_are_dropped(depths, read):
+@pytest.mark.parametrize(("depths", "read"), [(SPREAD_DEPTHS, [1, 5, 8, 11]), (LATE_DEPTHS, [5, 8, 11])])
+def test_tokens_are_timms_from_the_documented_blocks(depths, read):
     encoder = VitEncoder(DINOV2_S, 3, (0, 1, 2), 56, depths, pretrained=False, frozen=True, detail=False)
     whole = timm.create_model(DINOV2_S, img_size=56, num_classes=0, init_values=1.0)
-    assert not encoder.backbone.load_state_dict(whole.state_dict(), strict=False).missing_keys
-    assert len(encoder.backbone.blocks) == read[-1] + 1
+    encoder.backbone.load_state_dict(whole.state_dict())
     image = torch.rand(1, 3, 64, 64)
     expected = whole.get_intermediate_layers(F.interpolate(image, 56, mode="bilinear"), read, reshape=True, norm=True)
     torch.testing.assert_close(encoder.tokens(image, torch.tensor(False)), torch.cat(expected, 1))
