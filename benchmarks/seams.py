@@ -7,21 +7,21 @@ import argparse
 
 import numpy as np
 
-from priorsam.model.windows import origins
+from priorsam.model.windows import OVERLAP, WindowGrid
 from priorsam.pipeline.rasters.raster import open_dataset
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("maps", nargs="+", help="made at the run's own resolution")
 parser.add_argument("--crop", type=int, default=256)
-parser.add_argument("--overlap", type=float, default=0.25)
+parser.add_argument("--overlap", type=float, default=OVERLAP)
 options = parser.parse_args()
 
 on_edges, elsewhere = [], []
 for path in options.maps:
     with open_dataset(path) as file:
         classes = file.read(1)
-    for lines in (classes, classes.T):
-        starts = np.array(origins(len(lines), options.crop, round(options.crop * options.overlap)))
+    windows = WindowGrid(classes.shape, options.crop, options.overlap)
+    for lines, starts in zip((classes, classes.T), windows.origins, strict=True):
         is_edge = np.isin(np.arange(1, len(lines)), [starts, starts + options.crop])
         changes, valid = lines[1:] != lines[:-1], (lines[1:] != 255) & (lines[:-1] != 255)
         on_edges.append(changes[is_edge][valid[is_edge]])
