@@ -105,8 +105,10 @@ def new_record(
         raise PriorsamError(f"{start.run.folder} reads {theirs} bands, not {bands}. Set `bands` in the manifest.")
     layout |= {"size": layout.pop("crop"), "colours": (0, 1, 2) if len(imagery.bands) >= 3 else (0, 0, 0)}
     frozen = settings.recipe == "frozen"
-    if start or (frozen and not linear):
-        layout["depths"] = start.run.record.architecture.depths if start else SPREAD_DEPTHS
+    if start:
+        layout["depths"] = start.run.record.architecture.depths
+    elif frozen and not linear:
+        layout["depths"] = SPREAD_DEPTHS
     return RunRecord(
         settings=settings,
         architecture=Architecture(len(classes), bands, frozen=frozen, linear=linear, **layout),

@@ -54,6 +54,7 @@ def export_priors(
 def _export_scene(priors: ScenePriors, record: SceneRecord, outputs: list[Output], progress: Progress) -> None:
     grid, tiles = Grid.from_json(record.grid), int(record.needed.sum())
     numbers = _join(track(_parts(priors, record), "Joining objects", tiles, progress))
+    vectors = [output for output in outputs[2:] if not output.done]
     sizes = np.zeros(numbers.max() + 1, np.int64)
     with scratch_folder(outputs[0].path.parent) as scratch:
         with (
@@ -62,10 +63,11 @@ def _export_scene(priors: ScenePriors, record: SceneRecord, outputs: list[Output
         ):
             for window, ids in track(_parts(priors, record), "Writing tiles", tiles, progress):
                 sgo.write(window, numbers[ids])
-                parts, pixels = np.unique_counts(ids)
-                np.add.at(sizes, numbers[parts], pixels)
                 sgb.write(window, priors.read_layer("sgb", window))
-        for output in (output for output in outputs[2:] if not output.done):
+                if vectors:
+                    parts, pixels = np.unique_counts(ids)
+                    np.add.at(sizes, numbers[parts], pixels)
+        for output in vectors:
             write_features(output, _batches(Raster(sgo.path.as_posix()), sizes), grid, "MultiPolygon")
         for draft in (sgo, sgb):
             draft.publish(overviews="nearest")
