@@ -2,9 +2,10 @@
 
     git worktree add ../old 99959d8
     python benchmarks/speed.py ../old IMAGE [--only tile predict]
+    python benchmarks/speed.py ../old IMAGE --train MANIFEST --priors STORE --out RUN
 
 IMAGE is 8-bit RGB, and is mirrored to the size that is needed. Each figure is a process of its own. The networks train
-for one step, since their weights do not change their speed.
+for one step, since their weights do not change their speed. `--train` instead times a whole run, in old steps.
 """
 
 import argparse
@@ -103,6 +104,25 @@ def maps(folder, image, megapixels, old_megapixels):
         print(f"{name}: {first:.1f} s, {fresh / first:.1f}x. With stored priors {again:.1f} s, {stored / again:.1f}x")
 
 
+TRAIN = """
+import resource
+from priorsam.cli.main import main
+try:
+    main()
+finally:
+    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
+"""
+
+
+def training(folder, words):
+    """The old steps read no priors, which makes them quicker. Its first run only fills the caches."""
+    old = "-m", "priorsam.cli", "train", "m.toml", "--fusion", "none", "--out"
+    _, short, long = (run(folder, "old", *old, i, "--steps", steps)[0] for i, steps in enumerate((1, 2, 8)))
+    seconds, printed = run(Path(), "new", "-c", TRAIN, "train", *words, "--cache", folder / "empty")
+    step = (long - short) / 6
+    print(f"{seconds:.0f} s in {float(printed.split()[-1]):.1f} GB: {seconds / step:.0f} old steps of {step:.1f} s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("old", type=Path, help="a checkout of release 0.1.0")
@@ -110,6 +130,7 @@ def main():
     parser.add_argument("--only", nargs="+", choices=["tile", "predict"], default=["tile", "predict"])
     parser.add_argument("--megapixels", type=int, default=10)
     parser.add_argument("--old-megapixels", type=int, help="fewer, for the old release's SAM")
+    parser.add_argument("--train", nargs=argparse.REMAINDER, help="the arguments of `priorsam train`")
     options = parser.parse_args()
 
     image = np.array(Image.open(options.image).convert("RGB"))
@@ -121,6 +142,9 @@ def main():
         Image.fromarray(tile := image[:512, :512]).save(folder / "tile.png")
         Image.fromarray(np.uint8(tile[..., 0] > np.median(tile))).save(folder / "labels.png")
         (folder / "m.toml").write_text(MANIFEST)
+        if options.train:
+            training(folder, options.train)
+            return
         if "tile" in options.only:
             tiles(folder)
         if "predict" in options.only:
