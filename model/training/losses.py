@@ -9,6 +9,8 @@ from priorsam.pipeline.manifests.manifest import IGNORE
 
 def cross_entropy(logits: Tensor, labels: Tensor, class_weights: Tensor | None = None) -> Tensor:
     """The mean over labelled pixels, and 0 if there are none."""
+    # One row for each pixel, as the logits lie in memory. A CPU then takes under half the time.
+    logits, labels = logits.movedim(1, -1).flatten(0, -2), labels.flatten()
     losses = F.cross_entropy(logits, labels, class_weights, ignore_index=IGNORE, reduction="none")
     return _mean_over(losses, labels != IGNORE)
 

@@ -14,6 +14,7 @@ from priorsam.pipeline.basics import files
 from priorsam.pipeline.geometry.tiles import Tiling, Window
 
 _CODEC = Zstd(level=1, checksum=True)
+_FOR_FEATURES = Zstd(level=-1, checksum=True)  # entropy coding saves 7% of them, and makes reading ten times slower
 
 
 class DamagedChunk(Exception):
@@ -38,7 +39,7 @@ class ChunkedArray:
             "chunks": self._chunk_shape,
             "dtype": self.fill.dtype,
             "fill_value": self.fill,
-            "compressors": {"name": "zstd", "configuration": {"level": _CODEC.level, "checksum": _CODEC.checksum}},
+            "compressors": {"name": "zstd", "configuration": {"level": self._codec.level, "checksum": True}},
         }
 
     def chunk(self, row: int, column: int) -> str:
@@ -49,7 +50,7 @@ class ChunkedArray:
         out = np.full((*self.bands, *window.shape), self.fill)
         for tile, own in self.tiling.under(window):
             try:
-                chunk = np.frombuffer(_CODEC.decode(files.read_bytes(self.chunk(*tile))), out.dtype).reshape(
+                chunk = np.frombuffer(self._codec.decode(files.read_bytes(self.chunk(*tile))), out.dtype).reshape(
                     self._chunk_shape
                 )
             except FileNotFoundError as error:
@@ -68,9 +69,13 @@ class ChunkedArray:
         for tile, own in self.tiling.under(window):
             chunk = np.full(self._chunk_shape, self.fill)
             chunk[..., : own.height, : own.width] = values[..., *own.within(window)]
-            files.write_bytes(self.chunk(*tile), encoded := _CODEC.encode(chunk))
+            files.write_bytes(self.chunk(*tile), encoded := self._codec.encode(chunk))
             stored += len(encoded)
         return stored
+
+    @property
+    def _codec(self) -> Zstd:
+        return _FOR_FEATURES if self.fill.dtype == np.float16 else _CODEC
 
     @property
     def _chunk_shape(self) -> tuple[int, ...]:

@@ -187,3 +187,15 @@ def test_a_crop_with_no_objects_or_labels_has_zero_loss():
     logits, nothing = torch.randn(1, 3, 8, 8), torch.zeros(1, 8, 8, dtype=torch.long)
     arguments = logits.softmax(1), nothing, nothing.bool()
     assert cross_entropy(logits, nothing + 255) == object_loss(*arguments) == boundary_loss(*arguments) == 0
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_cross_entropy_is_the_weighted_mean_over_labelled_pixels(layout):
+    torch.manual_seed(0)
+    logits, labels, weights = torch.randn(2, 3, 4, 5), torch.randint(4, (2, 4, 5)), torch.rand(3)
+    terms = [
+        -weights[land] * logits[i, :, y, x].softmax(0)[land].log()
+        for (i, y, x), land in zip((labels < 3).nonzero(), labels[labels < 3], strict=True)
+    ]
+    ours = cross_entropy(logits.contiguous(memory_format=layout), labels.where(labels < 3, 255), weights)
+    torch.testing.assert_close(ours, torch.stack(terms).mean())
