@@ -49,11 +49,11 @@ COMMANDS = {
 CLI = [str(Path(sys.executable).with_name("priorsam"))]
 
 
-def run(words, folder, status=0):
+def run(words, folder, status=0, cwd=None):
     """Wall seconds, peak MiB, and the last line printed."""
     start, environment = time.perf_counter(), os.environ | {"PRIORSAM_CACHE": str(folder / "cache")}
     with subprocess.Popen(
-        words, cwd=folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
+        words, cwd=cwd or folder, env=environment, stdout=subprocess.PIPE, stderr=subprocess.STDOUT
     ) as child:
         printed = child.stdout.read().decode()
         _, ending, usage = os.wait4(child.pid, 0)

@@ -16,6 +16,7 @@ import tempfile
 import time
 from pathlib import Path
 
+import commands
 import numpy as np
 import torch
 from PIL import Image
@@ -104,23 +105,13 @@ def maps(folder, image, megapixels, old_megapixels):
         print(f"{name}: {first:.1f} s, {fresh / first:.1f}x. With stored priors {again:.1f} s, {stored / again:.1f}x")
 
 
-TRAIN = """
-import resource
-from priorsam.cli.main import main
-try:
-    main()
-finally:
-    print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6)
-"""
-
-
 def training(folder, words):
     """The old steps read no priors, which makes them quicker. Its first run only fills the caches."""
     old = "-m", "priorsam.cli", "train", "m.toml", "--fusion", "none", "--out"
     _, short, long = (run(folder, "old", *old, i, "--steps", steps)[0] for i, steps in enumerate((1, 2, 8)))
-    seconds, printed = run(Path(), "new", "-c", TRAIN, "train", *words, "--cache", folder / "empty")
+    seconds, memory, _ = commands.run([*commands.CLI, "train", *words], folder, cwd=Path())
     step = (long - short) / 6
-    print(f"{seconds:.0f} s in {float(printed.split()[-1]):.1f} GB: {seconds / step:.0f} old steps of {step:.1f} s")
+    print(f"{seconds:.0f} s in {memory:,} MiB: {seconds / step:.0f} old steps of {step:.1f} s")
 
 
 def main():
