@@ -39,7 +39,7 @@ class GatePlane(nn.Conv2d):
     """sigmoid(conv([a; b])) with one output plane.
 
     Convolution kernels are slow with one output channel. So each tap is an output of a 1x1 convolution, and the taps
-    are then shifted and summed.
+    are then shifted and summed, along the rows and then down them.
     """
 
     def __init__(self, channels: int, size: int) -> None:
@@ -49,5 +49,6 @@ class GatePlane(nn.Conv2d):
         size = self.kernel_size[0]
         for_a, for_b = self.weight.view(2, -1, size**2).mT[..., None, None]
         taps = F.conv2d(a, for_a) + F.conv2d(b, for_b)
-        shifts = torch.eye(size**2, dtype=taps.dtype, device=taps.device).view(1, -1, size, size)
-        return F.conv2d(taps, shifts, self.bias, padding=size // 2).sigmoid()
+        across, down = (torch.eye(n, dtype=taps.dtype, device=taps.device) for n in (size**2, size))
+        rows = F.conv2d(taps, across.view(-1, size, 1, size).transpose(0, 1), padding=(0, size // 2))
+        return F.conv2d(rows, down.view(1, size, size, 1), self.bias, padding=(size // 2, 0)).sigmoid()
