@@ -38,6 +38,7 @@ class Variant:
     title: str
     settings: dict = field(default_factory=dict)
     store: str | None = None
+    tta: bool = False
 
 
 class Superpixels:
@@ -64,7 +65,7 @@ VARIANTS = {
     "default": Variant("The defaults", store="sam"),
     "none": Variant("No priors: `--fusion none`", {"fusion": "none"}),
     "slic": Variant("Superpixels in place of SAM's objects", store="slic"),
-    "slower": Variant("DINOv2-B", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam"),
+    "slower": Variant("DINOv2-B with `--tta`", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam", tta=True),
     "layers": Variant("With further layers", store="sam"),
     "unet": Variant("U-Net, given ten times the time", {"fusion": "none", "backbone": "resnet18", "patience": 10**6}),
 }
@@ -146,7 +147,7 @@ def measure(manifest, stem, name, variant, seed):
             train(manifest, folder, priors=store, seed=seed, **settings)
             seconds = time.perf_counter() - start
             with quick_scoring():
-                test = evaluate(folder, manifest, priors=store)
+                test = evaluate(folder, manifest, priors=store, tta=variant.tta)
         write_bytes(str(result), json.dumps({"miou": test.miou, "bf1": test.bf1, "seconds": seconds}).encode())
     return json.loads(result.read_text())
 
