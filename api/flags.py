@@ -88,7 +88,7 @@ class TrainFlags(DeviceFlags, total=False):
     object_edges: bool
     voting: bool
     smoothing: bool
-    optimizer: Literal["adamw", "sgd"]
+    optimizer: Literal["adamw", "muon", "sgd"]
     backbone_rate: float
     weight_decay: float
     schedule: Literal["cosine", "constant"]

@@ -41,7 +41,7 @@ class TrainSettings(Settings):
     """Crops in one optimiser step, over all processes."""
     accumulate: int = Field(default=1, ge=1)
     """Passes that each process splits its part of a batch into, to save memory."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "muon", "sgd"] = "adamw"
     learning_rate: float = Field(default=1e-3, gt=0)
     backbone_rate: float = Field(default=0.15, ge=0)
     """The backbone's learning rate, as a share of `learning_rate`."""
@@ -89,6 +89,7 @@ FROZEN_RECIPE = {
     "width": 32,
     "batch_size": 16,
     "steps": 800,
+    "optimizer": "muon",
     "select": "last",
 }
 PAPER_RECIPE = {

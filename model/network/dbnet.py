@@ -13,6 +13,7 @@ from priorsam.model.network.objects import enlarge_to_edges
 from priorsam.model.network.vit import TOKEN_STRIDE, VitEncoder
 
 LIGHT_PRIORS = 16  # channels of the prior branch beside a plain ViT
+HEADS = ("decoder.head.", "decoder.direct.", "decoder.bands.")  # the layers with a row for each class
 
 
 class PriorSamDBNet(nn.Module):

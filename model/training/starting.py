@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 
 from priorsam.flags import Location
 from priorsam.model.network.architecture import SPREAD_DEPTHS, Architecture
-from priorsam.model.network.dbnet import PriorSamDBNet
+from priorsam.model.network.dbnet import HEADS, PriorSamDBNet
 from priorsam.model.network.vit import VitEncoder
 from priorsam.model.run import RECORD, ImageryRecord, Run, RunRecord, Weights
 from priorsam.model.settings import TrainSettings
@@ -27,7 +27,6 @@ from priorsam.pipeline.scenes.ground import Ground
 from priorsam.pipeline.scenes.source import Source
 
 ARCHITECTURE_SETTINGS = {"backbone", "fusion", "ssp", "object_pooling", "object_edges", "width", "crop"}
-HEADS = ("decoder.head.", "decoder.direct.", "decoder.bands.")
 
 
 @dataclass(frozen=True)
