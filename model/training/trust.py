@@ -15,7 +15,7 @@ from priorsam.model.training.crops import Crop, ValidationCrops
 from priorsam.pipeline.manifests.manifest import IGNORE, LandClass
 
 WEIGHTS = np.array([0, 0.5, 1, 2, 4, 8], np.float32)
-USUAL = 3  # in WEIGHTS
+USUAL = 2  # in WEIGHTS. More gains little on sharp labels, and harms coarse ones
 MIN_GAIN = 0.002  # in mIoU
 PARTS = 6  # of the validation ground. It is small, and one large object must not decide for all of its class
 

@@ -152,7 +152,8 @@ def test_objects_are_trusted_only_where_they_fit_the_labels(trained, tmp_path, i
 
     def logits_of(batch):
         noise = torch.randn(len(batch.label), 3, 64, 64, generator=torch.Generator().manual_seed(0))
-        return F.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2) * 2.0 + noise * 2 * is_sharp
+        right = F.one_hot(batch.label % 255, 3).permute(0, 3, 1, 2)
+        return 2 * (right + noise) if is_sharp else right * noise.abs()  # so unsure in places that any vote tells
 
     trust = learn_trust(data.validation, logits_of, data.classes)
     assert min(trust[1:]) >= 4 if is_sharp else max(trust) == 0
@@ -172,7 +173,7 @@ def test_maps_are_smoothed_only_where_the_labels_follow_the_image(trained, tmp_p
     assert smoothing_harms(data.validation, logits_of, data.classes, (), run.network(run.weights())) != is_sharp
 
 
-@pytest.mark.parametrize(("harmed", "weight"), [(1, 2), (2, 0), (6, 0)])
+@pytest.mark.parametrize(("harmed", "weight"), [(1, 1), (2, 0), (6, 0)])
 def test_one_part_of_the_ground_does_not_decide_for_a_class(harmed, weight):
     """Where they are harmed, any vote of class 0's objects gives it half of class 1's pixels."""
     tallies = np.tile(100.0 * np.eye(2), (6, len(WEIGHTS), 3, 1, 1))
