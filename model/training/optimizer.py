@@ -22,11 +22,11 @@ def make_optimizer(network: PriorSamDBNet, settings: TrainSettings) -> torch.opt
         share = (settings.backbone_rate if pretrained else 1.0) * (MUON_RATE if muon else 1)
         spared = settings.optimizer != "sgd" and (parameter.ndim <= 1 or "position_bias" in name)
         # Muon's long steps suit only new, hidden layers. On the classifiers they cost a point of mIoU.
-        adamw = muon and (pretrained or name.startswith(HEADS))
-        groups.setdefault((share, 0.0 if spared else settings.weight_decay, adamw), []).append(parameter)
+        fallback = muon and (pretrained or name.startswith(HEADS))
+        groups.setdefault((share, 0.0 if spared else settings.weight_decay, fallback), []).append(parameter)
     described = [
-        {"params": parameters, "share": share, "weight_decay": decay, "use_fallback": adamw}
-        for (share, decay, adamw), parameters in groups.items()
+        {"params": parameters, "share": share, "weight_decay": decay, "use_fallback": fallback}
+        for (share, decay, fallback), parameters in groups.items()
     ]
     if muon:
         return Muon(described, momentum=0.9, nesterov=True, adjust_lr_fn=None, fallback_lr_scale=1 / MUON_RATE)
