@@ -64,6 +64,7 @@ STORES = {
 VARIANTS = {
     "default": Variant("The defaults", store="sam"),
     "none": Variant("No priors: `--fusion none`", {"fusion": "none"}),
+    "pooling": Variant("With `object_pooling`", {"object_pooling": True}, "sam"),
     "slic": Variant("Superpixels in place of SAM's objects", store="slic"),
     "slower": Variant("DINOv2-B with `--tta`", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam", tta=True),
     "layers": Variant("With further layers", store="sam"),

@@ -85,6 +85,7 @@ class TrainSettings(Settings):
 FROZEN_RECIPE = {
     "backbone": DINOV2_S,
     "backbone_rate": 0.0,
+    "object_pooling": False,
     "smoothing": True,
     "width": 32,
     "batch_size": 16,

@@ -40,6 +40,13 @@ def frozen(trained, tmp_path_factory):
     return run
 
 
+def test_a_frozen_run_pools_objects_only_if_it_began_so(trained, frozen, tmp_path):
+    train(trained.manifest, tmp_path, priors=trained.store, steps=1, object_pooling=True, **FROZEN, **EXACT)
+    train(trained.manifest, tmp_path, steps=2, recipe="frozen")
+    pools = [any("pooling" in name for name in Run.open(run).weights().tensors()) for run in (frozen, tmp_path)]
+    assert pools == [False, True]
+
+
 def test_a_frozen_run_learns_and_leaves_its_encoder_alone(trained, frozen):
     assert evaluate(frozen, trained.manifest, options=trained.options()).miou > 0.9
     run = Run.open(frozen)
