@@ -1,5 +1,6 @@
 """One raster file: its header and its raw pixels."""
 
+import atexit
 import os
 import re
 import threading
@@ -219,6 +220,13 @@ def _rows(dataset: DatasetReader) -> RowCache:
         return dataset.read(window=window.ranges)
 
     return RowCache(decode, dataset.count, dataset.shape, np.dtype(dataset.dtypes[0]), dataset.driver != "GTiff")
+
+
+@atexit.register
+def _close_handles() -> None:
+    """A dataset that is freed after rasterio itself prints an error."""
+    _rows.cache_clear()
+    _handle.cache_clear()
 
 
 @lru_cache(maxsize=16)

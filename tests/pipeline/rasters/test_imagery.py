@@ -1,6 +1,8 @@
 """Imagery as people have it, seen through the priors that it gives."""
 
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -135,6 +137,20 @@ def test_windows_of_a_raster_stored_in_rows_are_right_in_any_order(tmp_path, mon
     for top, left in np.random.default_rng(0).integers(0, 110, (30, 2)).tolist():
         window = Window(top, left, 40, 40)
         assert np.array_equal(image.read(window, [1, 2, 3])[0], PIXELS[:, *window.slices])
+
+
+def test_a_program_that_leaves_rasters_open_exits_in_silence(tmp_path):
+    write(path := tmp_path / "a.tif", PIXELS)
+    program = f"""
+import sys
+from priorsam.pipeline.rasters import raster
+image = raster.Raster({str(path)!r})
+image._by_rows = True
+print(image.read(raster.Window(0, 0, 2, 2)).sum())
+sys.held = raster._handle, raster._rows  # as pytest holds them, until rasterio is gone
+"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (done.stdout, done.stderr) == (f"{PIXELS[:, :2, :2].sum()}\n", "")
 
 
 def test_pixel_size_is_measured_on_the_ground(tmp_path):
