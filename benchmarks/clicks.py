@@ -129,7 +129,7 @@ def measure(manifest, stem, side, clicks, name):
             scores = forest(manifest, clicks, folder)
         else:
             priorsam.train(sparse_manifest(manifest, clicks, folder), folder / "run", priors=store, **variant.settings)
-            with quick_scoring():
+            with quick_scoring(folder.with_name("tokens")):
                 scores = priorsam.evaluate(folder / "run", manifest, priors=store)
         result.write_text(json.dumps([100 * scores.miou, 100 * scores.bf1]))
         shutil.rmtree(folder)

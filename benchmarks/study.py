@@ -18,6 +18,7 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
+from safetensors.torch import load, save
 
 from priorsam.model.network.dbnet import PriorSamDBNet
 from priorsam.model.scoring.evaluate import evaluate
@@ -29,7 +30,6 @@ from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.tile import release_sam
 from priorsam.pipeline.scenes.source import open_manifest
 
-TOKENS = {}
 UNET_TIME = 10  # times that of the defaults
 
 
@@ -96,15 +96,16 @@ class UNet(torch.nn.Module):
 
 
 @contextmanager
-def quick_scoring():
-    """Runs on one frozen encoder share the tokens of the test scenes, and nobody reads their reports."""
+def quick_scoring(folder):
+    """Runs on one frozen encoder share the test scenes' tokens in `folder`, and nobody reads their reports."""
 
     def tokens(network, image):
         if network not in names:
             names[network] = network.encoder.identity()
-        if (key := (names[network], hashlib.md5(image.cpu().contiguous().numpy()).digest())) not in TOKENS:
-            TOKENS[key] = encode(network, image)
-        return TOKENS[key]
+        pixels = hashlib.md5(image.cpu().contiguous().numpy()).hexdigest()
+        if not (kept := folder / f"{names[network]}-{pixels}").exists():
+            write_bytes(str(kept), save({"tokens": encode(network, image).contiguous()}))
+        return load(kept.read_bytes())["tokens"].to(image.device)
 
     encode, names = PriorSamDBNet.tokens, {}
     with (
@@ -147,7 +148,7 @@ def measure(manifest, stem, name, variant, seed):
             start = time.perf_counter()
             train(manifest, folder, priors=store, seed=seed, **settings)
             seconds = time.perf_counter() - start
-            with quick_scoring():
+            with quick_scoring(folder.with_name("tokens")):
                 test = evaluate(folder, manifest, priors=store, tta=variant.tta)
         write_bytes(str(result), json.dumps({"miou": test.miou, "bf1": test.bf1, "seconds": seconds}).encode())
     return json.loads(result.read_text())
