@@ -17,7 +17,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from scipy import ndimage
 from sklearn.ensemble import RandomForestClassifier
-from study import STORES, VARIANTS, Variant, quick_scoring
+from study import DINOV2_B, STORES, VARIANTS, Variant, quick_scoring
 
 import priorsam
 from priorsam.pipeline.basics.guest import keep_freed_memory
@@ -27,7 +27,8 @@ from priorsam.pipeline.rasters.raster import write_geotiff
 from priorsam.pipeline.scenes.scene import Scene
 from priorsam.pipeline.scenes.source import open_manifest
 
-SIDES = {name: VARIANTS[name] for name in ("default", "none", "slic", "slower")} | {
+SIDES = {name: VARIANTS[name] for name in ("default", "none", "slic")} | {
+    "slower": Variant("DINOv2-B", {"backbone": DINOV2_B}, "sam"),
     "forest": Variant("A random forest on colour and texture"),
     "mislabelled": Variant("One click in ten mislabelled", store="sam"),
     "moved": Variant("Every click moved by 3 px", store="sam"),

@@ -30,6 +30,7 @@ from priorsam.pipeline.priors.build import BuildOptions, build_priors
 from priorsam.pipeline.priors.tile import release_sam
 from priorsam.pipeline.scenes.source import open_manifest
 
+DINOV2_B = "vit_base_patch14_reg4_dinov2.lvd142m"
 UNET_TIME = 10  # times that of the defaults
 
 
@@ -66,7 +67,7 @@ VARIANTS = {
     "none": Variant("No priors: `--fusion none`", {"fusion": "none"}),
     "pooling": Variant("With `object_pooling`", {"object_pooling": True}, "sam"),
     "slic": Variant("Superpixels in place of SAM's objects", store="slic"),
-    "slower": Variant("DINOv2-B with `--tta`", {"backbone": "vit_base_patch14_reg4_dinov2.lvd142m"}, "sam", tta=True),
+    "slower": Variant("DINOv2-B with `--crop 512` and `--tta`", {"backbone": DINOV2_B, "crop": 512}, "sam", tta=True),
     "layers": Variant("With further layers", store="sam"),
     "unet": Variant("U-Net, given ten times the time", {"fusion": "none", "backbone": "resnet18", "patience": 10**6}),
 }
